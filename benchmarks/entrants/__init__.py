@@ -1,0 +1,1 @@
+"""One module per engine, with one function per race that it enters."""

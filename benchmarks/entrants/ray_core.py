@@ -1,0 +1,57 @@
+"""Ray's tasks and bare actors, without the dashboard."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+import timing
+from workloads import WORKERS, Echo, echo
+
+
+def noop(scratch: Path) -> list[float]:
+    with local_ray(scratch):
+        task = ray.remote(echo)
+        return timing.burst_rates(lambda inputs: ray.get([task.remote(x) for x in inputs]))
+
+
+def calls(scratch: Path) -> list[float]:
+    with local_ray(scratch):
+        return asyncio.run(timing.in_flight_rates(_actors()))
+
+
+def latency(scratch: Path) -> list[float]:
+    with local_ray(scratch):
+        submit = _actors()
+        return timing.latencies(lambda x: ray.get(submit(x)))
+
+
+@contextmanager
+def local_ray(scratch: Path) -> Iterator[None]:
+    # Ray lowers its workers' priority, so other load would hurt it more than the other entrants.
+    os.environ["RAY_worker_niceness"] = "0"
+    # Without "local", Ray would join a cluster that is already up.
+    ray.init("local", num_cpus=WORKERS, include_dashboard=False, log_to_driver=False, _temp_dir=str(scratch))
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+class Replica:
+    """A bare actor has no batching: each call is a batch of one."""
+
+    def __init__(self) -> None:
+        self.model = Echo()
+
+    def call(self, x: int) -> int:
+        return self.model([x])[0]
+
+
+def _actors() -> Callable[[int], Any]:
+    actors = [ray.remote(Replica).remote() for _ in range(WORKERS)]
+    ray.get([actor.call.remote(-2) for actor in actors])
+    return lambda x: actors[x % WORKERS].call.remote(x)
