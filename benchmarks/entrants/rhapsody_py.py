@@ -7,6 +7,8 @@ from pathlib import Path
 import timing
 from workloads import WORKERS, echo
 
+# isort: off
+# This `rhapsody` is the peer's, which the import sorter would take for ours.
 from rhapsody.api import ComputeTask, Session
 from rhapsody.backends import ConcurrentExecutionBackend
 
