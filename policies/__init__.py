@@ -1,0 +1,1 @@
+"""Policies read a view and return decisions. They are loaded by name."""

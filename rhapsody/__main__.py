@@ -1,0 +1,3 @@
+from rhapsody.cli import app
+
+app(prog_name="rhapsody")

@@ -1,0 +1,256 @@
+"""The futures of tasks and of service calls."""
+
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures._base import FINISHED, PENDING
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Protocol
+
+from rhapsody.client import failures, pickling
+from rhapsody.errors import ServiceUnavailable, TaskFailed
+from rhapsody.messages.values import Failure, Value
+
+if TYPE_CHECKING:
+    import asyncio
+
+_UNREAD = object()
+
+
+class Source(Protocol):
+    """Where a future's answer comes from."""
+
+    run_dir: str
+    callbacks: "Callbacks"
+    unretrieved: "Unretrieved"
+
+    def flush(self) -> None:
+        """Sends the requests that are held back for a fuller batch."""
+
+
+class Unretrieved:
+    """Failures that nobody has looked at. Those with one origin count as one."""
+
+    def __init__(self) -> None:
+        self._errors: dict[object, tuple[str, BaseException]] = {}
+        self._retrieved: set[object] = set()
+
+    def add(self, origin: object, subject: str, error: BaseException) -> None:
+        if origin not in self._retrieved:
+            self._errors.setdefault(origin, (subject, error))
+
+    def retrieve(self, origin: object, error: BaseException | None = None) -> None:
+        if isinstance(origin, int | str):  # a task or a service, which more failures may follow from
+            self._retrieved.add(origin)
+        self._errors.pop(origin, None)
+        if isinstance(error, ServiceUnavailable):
+            self.retrieve(error.service)
+
+    def renew(self, service: str) -> None:
+        """A new service has this name, and its failure is news."""
+        self._retrieved.discard(service)
+
+    def raise_first(self) -> None:
+        errors = list(self._errors.values())
+        self._errors.clear()
+        if errors:
+            subject, error = errors[0]
+            more = f", nor {len(errors) - 1} more" if len(errors) > 1 else ""
+            error.add_note(
+                f"Raised on leaving the session: nobody retrieved this failure of {subject}{more}."
+            )
+            raise error
+
+
+class Callbacks:
+    """Runs users' callbacks on a thread of their own, so that one may wait for another future."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.queued = self.finished = 0
+        self._queue: SimpleQueue[tuple[Callable[[Any], object], object] | None] = SimpleQueue()
+        self._changed = threading.Condition()
+
+    def call(self, callback: Callable[[Any], object], future: object) -> None:
+        with self._changed:
+            self.queued += 1
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._run, name="rhapsody callbacks", daemon=True)
+                self.thread.start()
+        self._queue.put((callback, future))
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.finished == self.queued or threading.current_thread() is self.thread
+            )
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _run(self) -> None:
+        while entry := self._queue.get():
+            try:
+                entry[0](entry[1])
+            except BaseException:
+                logging.getLogger("concurrent.futures").exception(
+                    "exception calling callback for %r", entry[1]
+                )
+            del entry
+            with self._changed:
+                self.finished += 1
+                self._changed.notify_all()
+
+
+class Future(concurrent.futures.Future[Any]):
+    """A `concurrent.futures.Future` that can also be awaited."""
+
+    recorded: Value | None = None
+    """The result as it arrived, which is what dependents get."""
+    _origin: object = None
+    _hooks: Sequence[Callable[["Future"], object]] = ()
+    _done_callbacks: list[Callable[[Any], object]]
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.source = source
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self._state is not FINISHED or self._exception is not None:
+            self.exception(timeout)
+            super().result()
+        if self._result is _UNREAD:
+            self._result = self._load()
+        return self._result
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state is PENDING:
+            self.source.flush()
+        error = super().exception(timeout)
+        if error is not None:
+            self.source.unretrieved.retrieve(self._origin, error)
+        return error
+
+    def cancel(self) -> bool:
+        return self.cancelled()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done():
+            import asyncio
+
+            loop = asyncio.get_running_loop()
+            waiter = loop.create_future()
+            self.when_done(lambda _: _wake(loop, waiter))
+            try:
+                yield from waiter
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+        if self.cancelled():
+            import asyncio
+
+            raise asyncio.CancelledError
+        return self.result()
+
+    def subject(self) -> str:
+        raise NotImplementedError
+
+    def when_done(self, hook: Callable[["Future"], object]) -> None:
+        """Like `add_done_callback`, but on the thread that settles the future, so `hook` must not wait."""
+        with self._condition:
+            if self._state is PENDING:
+                self._hooks = (*self._hooks, hook)
+                return
+        hook(self)
+
+    def succeed(self, value: Value) -> None:
+        """A large value is read when it is asked for, since often only dependents want it."""
+        self.recorded = value
+        try:
+            self.set_result(self._load() if type(value) is bytes else _UNREAD)
+        except TaskFailed as error:
+            self.fail(error, object())
+
+    def fail(self, error: BaseException, origin: object) -> None:
+        self._origin = origin
+        self.source.unretrieved.add(origin, self.subject(), error)
+        self.set_exception(error)
+
+    def abandon(self) -> None:
+        """Nobody will ask for the result, so a failure is of no concern."""
+        self.when_done(lambda future: future.cancelled() or future.exception())
+
+    def mark_cancelled(self) -> None:
+        super().cancel()
+        self.set_running_or_notify_cancel()
+
+    def _load(self) -> Any:
+        value = self.recorded
+        assert value is not None
+        try:
+            return (
+                pickling.loads(value)
+                if type(value) is bytes
+                else pickling.load_value(value, self.source.run_dir)
+            )
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            text = (
+                f"{self.subject()} returned a value that cannot be unpickled here: {failures.summary(error)}"
+            )
+            raise TaskFailed(text, "serialization") from error
+
+    def _invoke_callbacks(self) -> None:
+        if self._hooks:
+            hooks, self._hooks = self._hooks, ()
+            for hook in hooks:
+                hook(self)
+        while self._done_callbacks:
+            self.source.callbacks.call(self._done_callbacks.pop(0), self)
+
+
+_waking: dict["asyncio.AbstractEventLoop", list["asyncio.Future[None]"]] = {}
+_waking_lock = threading.Lock()
+
+
+def _wake(loop: "asyncio.AbstractEventLoop", waiter: "asyncio.Future[None]") -> None:
+    """Futures that are settled together wake their event loop once."""
+    with _waking_lock:
+        if loop in _waking:
+            _waking[loop].append(waiter)
+        elif not loop.is_closed():
+            _waking[loop] = [waiter]
+            loop.call_soon_threadsafe(_wake_all, loop)
+
+
+def _wake_all(loop: "asyncio.AbstractEventLoop") -> None:
+    with _waking_lock:
+        waiters = _waking.pop(loop)
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)
+
+
+def when_done(future: concurrent.futures.Future[Any], hook: Callable[[Any], object]) -> None:
+    if isinstance(future, Future):
+        future.when_done(hook)
+    else:
+        future.add_done_callback(hook)
+
+
+def recorded(future: concurrent.futures.Future[Any], run_dir: str) -> Value | Failure:
+    """What a finished future gives its dependents in the run at `run_dir`, or why it gives nothing."""
+    if future.cancelled():
+        return Failure("cancelled", "was cancelled")
+    if error := future.exception():
+        return Failure("raised", f"raised {failures.summary(error)}")
+    if isinstance(future, Future) and future.recorded is not None:
+        if future.source.run_dir == run_dir:
+            return future.recorded
+        return pickling.dumps(pickling.load_value(future.recorded, future.source.run_dir))
+    try:
+        return pickling.dumps(future.result(), snapshot=True)
+    except Exception as error:
+        return failures.mishap("serialization", "has a result that cannot be pickled", error)

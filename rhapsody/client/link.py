@@ -1,0 +1,136 @@
+"""A client's link to the controller or a gateway: requests go out in batches, and a thread takes the answers."""
+
+import os
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+from weakref import WeakSet
+
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Question, Reply
+from rhapsody.messages.values import Failure
+from rhapsody.wire.connection import Connection
+from rhapsody.wire.frames import frame
+
+_FULL_BATCH = 512
+_HOLD_SECONDS = 0.0005
+
+_open: WeakSet["Link"] = WeakSet()
+
+
+def _close_in_forked_child() -> None:
+    """A copy of the socket in a child would hide its parent's death from the other end."""
+    for link in _open:
+        link.connection.socket.close()
+
+
+os.register_at_fork(after_in_child=_close_in_forked_child)
+
+
+class Link:
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_message: Callable[[Any], None] = lambda message: None,
+        on_close: Callable[[], None] = lambda: None,
+        pack: Callable[[list[Any]], Iterable[Message]] = iter,
+    ) -> None:
+        """`pack` turns what was posted into messages. The other two are called on the link's own thread."""
+        self.connection = Connection(sock)
+        self.closed = False
+        self._on_message, self._on_close, self._pack = on_message, on_close, pack
+        self._outbox: deque[Any] = deque()
+        self._sending = threading.RLock()
+        self._unsent = bytearray()
+        self._held: SimpleQueue[bool] = SimpleQueue()
+        self._flush_due = False
+        self._tickets = count(1)
+        self._asked: dict[int, SimpleQueue[Reply]] = {}
+        self._reader = threading.Thread(target=self._read, name="rhapsody reader", daemon=True)
+        _open.add(self)
+
+    def open(self) -> None:
+        self._reader.start()
+        threading.Thread(target=self._flush_later, name="rhapsody sender", daemon=True).start()
+
+    def post(self, item: object, urgent: bool = True) -> None:
+        """What is not urgent waits a moment for more, or until somebody waits for its answer."""
+        self._outbox.append(item)
+        if urgent or len(self._outbox) >= _FULL_BATCH:
+            self.flush()
+        elif not self._flush_due:
+            self._flush_due = True
+            self._held.put(True)
+
+    def flush(self) -> None:
+        if not self._outbox:
+            return
+        with self._sending, suppress(OSError):  # the reader reports a link that is gone
+            items = [self._outbox.popleft() for _ in range(len(self._outbox))]
+            self._unsent += b"".join(map(frame, self._pack(items)))
+            # What Ctrl-C leaves of a message goes out with the next one.
+            while self._unsent:
+                del self._unsent[: self.connection.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+
+    def ask(self, question: Question) -> Reply:
+        question.ticket = next(self._tickets)
+        answer = self._asked[question.ticket] = SimpleQueue()
+        if self.closed:
+            self._give_up()
+        self.post(question)
+        return answer.get()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.connection.socket.shutdown(socket.SHUT_RDWR)
+        self.join()
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._reader:
+            self._reader.join()
+
+    def _flush_later(self) -> None:
+        while self._held.get():
+            time.sleep(_HOLD_SECONDS)
+            self._flush_due = False
+            self.flush()
+
+    def _read(self) -> None:
+        try:
+            while self._receive():
+                pass
+        except Exception:
+            traceback.print_exc()
+        self.closed = True
+        self._held.put(False)
+        with suppress(OSError):
+            self.connection.socket.shutdown(socket.SHUT_RDWR)
+        with self._sending:
+            self.connection.socket.close()
+        try:
+            self._on_close()
+        finally:
+            self._give_up()
+
+    def _receive(self) -> bool:
+        """A function of its own, so that no message stays referenced while the thread waits."""
+        messages = self.connection.receive()
+        for message in messages or ():
+            if type(message) is Reply:
+                self._asked.pop(message.ticket).put(message)
+            else:
+                self._on_message(message)
+        return messages is not None
+
+    def _give_up(self) -> None:
+        with suppress(KeyError):
+            while True:
+                ticket, answer = self._asked.popitem()
+                answer.put(Reply(ticket, failure=Failure("unavailable", "ended with the run")))

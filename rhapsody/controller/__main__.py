@@ -1,0 +1,42 @@
+"""What a `Session` starts: the keeper of its node, and under it the controller."""
+
+import asyncio
+import os
+import socket
+import sys
+from pathlib import Path
+
+from msgspec import json
+
+from rhapsody.controller.controller import Controller
+from rhapsody.errors import SpecError
+from rhapsody.journal import owner
+from rhapsody.messages.control import Aborted, Launch
+from rhapsody.messages.values import Failure
+from rhapsody.node import keeper
+from rhapsody.wire.connection import Connection
+
+
+def main(launch: Launch, script: socket.socket) -> None:
+    script.set_inheritable(False)
+    try:
+        owner.claim(Path(launch.run_dir))
+    except SpecError as error:
+        Connection(script).send(Aborted(Failure("unfit", str(error))))
+        return
+    lifeline, heartbeat = os.pipe()
+
+    def run_controller() -> None:
+        asyncio.run(Controller(launch, heartbeat).run(script))
+
+    try:
+        # The script's end of the link closes only when this process has cleared up, since it holds a copy of ours.
+        trouble = keeper.keep(run_controller, launch.scratch, lifeline)
+    finally:
+        owner.owner_path(launch.run_dir).unlink(missing_ok=True)
+    if trouble:
+        print(f"The controller {trouble}.", file=sys.stderr, flush=True)
+    os._exit(bool(trouble))
+
+
+main(json.decode(sys.argv[1], type=Launch), socket.socket(fileno=int(sys.argv[2])))

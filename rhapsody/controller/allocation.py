@@ -1,0 +1,132 @@
+"""Finds the run's nodes, and brings up an agent on each."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import json
+from msgspec.structs import replace
+
+from rhapsody.errors import RhapsodyError
+from rhapsody.journal import owner
+from rhapsody.messages.allocation import NodeInfo, Place
+from rhapsody.messages.control import Join, Launch
+from rhapsody.node import keeper, machine
+from rhapsody.node.child import Child, python
+from rhapsody.node.daemons import RayDaemon, own_address
+from rhapsody.slurm import srun
+from rhapsody.slurm.job import ask_gpus, read_job
+from rhapsody.specs.units import count
+
+JOIN_SECONDS = 600
+LARGE_CORES = 256
+"""Above this, the controller is busy enough to keep two cores of its node for itself."""
+
+
+class Allocation:
+    def __init__(self, launch: Launch, heartbeat: int) -> None:
+        self.notices: list[str] = []
+        self.nodes: dict[str, NodeInfo] = {}
+        self._heartbeats = [heartbeat]
+        threading.Thread(target=self._beat, args=(launch.run_dir,), name="heartbeat", daemon=True).start()
+        self._job = job = read_job(os.environ)
+        name = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+        if job and launch.cores:
+            if len(job.cpus) > 1:
+                self.notices.append(
+                    f"cores={launch.cores} keeps this run on {name}, of job {job.id}'s {len(job.cpus)} nodes"
+                )
+            self._job = job = None
+        self.others = [node for node in job.cpus if node != name] if job else []
+        if job is None or name in job.cpus:
+            found = machine.discover(name, *((job.cpus[name], job.memory[name]) if job else ()))
+            self.nodes[name] = machine.resize(found, launch.cores, launch.gpus, launch.memory)
+            if job and sum(map(len, found.cores)) < job.cpus[name] // 2:
+                self.notices.append(
+                    f"the script is bound to {count(len(found.cores), 'core')} of {name}, where the job has "
+                    f"{job.cpus[name]} CPUs, so only those are used. Start it without srun or taskset"
+                )
+        gpus = None if job is None else ask_gpus(job) if self.others else {name: len(found.gpus)}
+        self.place = Place(launch.run_dir, launch.scratch, name, name, gpus)
+        self.ray = (
+            RayDaemon(self.place, own_address(self.others[0])) if self.others else RayDaemon(self.place)
+        )
+        self._joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def bring_up(self, on_node_ended: Callable[[str, str], None]) -> list[NodeInfo]:
+        if self._job and self.others:
+            join = Join(self.place, await self.ray.start(), self.ray.token, self._job.cpus, self._job.memory)
+            gpus = self.place.slurm_gpus or {}
+            # A step asks for the same GPUs on each of its nodes.
+            for amount in {gpus[node] for node in self.others}:
+                self._start_step(
+                    [node for node in self.others if gpus[node] == amount], amount, join, on_node_ended
+                )
+            try:
+                await asyncio.wait_for(self._joined, JOIN_SECONDS)
+            except TimeoutError:
+                late = ", ".join(node for node in self.others if node not in self.nodes)
+                raise RhapsodyError(f"{late} did not come up within {JOIN_SECONDS} s") from None
+        head = self.nodes.get(self.place.head)
+        if (
+            head
+            and len(head.cores) > 2
+            and sum(len(node.cores) for node in self.nodes.values()) > LARGE_CORES
+        ):
+            self.nodes[head.name] = replace(head, cores=head.cores[2:])
+        return [self.nodes[name] for name in (self._job.cpus if self._job else self.nodes)]
+
+    def on_node_up(self, node: NodeInfo) -> None:
+        self.nodes[node.name] = node
+        if all(name in self.nodes for name in self.others) and not self._joined.done():
+            self._joined.set_result(None)
+
+    def _start_step(
+        self, nodes: list[str], gpus: int, join: Join, on_node_ended: Callable[[str, str], None]
+    ) -> None:
+        def ended(node: str, cause: str) -> None:
+            if self._joined.done():
+                on_node_ended(node, cause)
+            else:
+                self._joined.set_exception(RhapsodyError(f"{node} did not come up: {cause}"))
+
+        def on_exit(returncode: int) -> None:
+            for node in nodes:
+                ended(node, f"its srun exited with code {returncode}")
+
+        def read_farewells() -> None:
+            for line in step.stdout or ():
+                node, _, cause = line.decode(errors="replace").strip().partition(" ")
+                if node in nodes:
+                    loop.call_soon_threadsafe(ended, node, cause)
+
+        loop = asyncio.get_running_loop()
+        hostfile = Path(self.place.scratch, f"nodes-{gpus}")
+        hostfile.write_text("".join(f"{node}\n" for node in nodes))
+        argv = [*srun.node_step(str(hostfile), len(nodes), gpus), *python("rhapsody.node")]
+        step = Child(argv, on_exit, stdin=subprocess.PIPE, stdout=subprocess.PIPE).process
+        threading.Thread(target=read_farewells, name="node step", daemon=True).start()
+        assert step.stdin
+        with suppress(BrokenPipeError):
+            step.stdin.write(json.encode(join) + b"\n")
+            step.stdin.flush()
+        os.set_blocking(step.stdin.fileno(), False)
+        self._heartbeats.append(os.dup(step.stdin.fileno()))
+
+    def _beat(self, run_dir: str) -> None:
+        """From a thread, so that a file system that stalls the loop for a minute does not end the run."""
+        toucher = None
+        while True:
+            for fd in self._heartbeats:
+                with suppress(OSError):
+                    os.write(fd, b"\n")
+            if toucher is None or not toucher.is_alive():
+                toucher = threading.Thread(target=owner.refresh, args=(run_dir,), daemon=True)
+                toucher.start()
+            time.sleep(keeper.HEARTBEAT_SECONDS)

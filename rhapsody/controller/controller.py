@@ -1,0 +1,199 @@
+"""The loop around the core: events in, journal written, commands out."""
+
+import asyncio
+import gc
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from rhapsody.client import failures
+from rhapsody.controller.allocation import Allocation
+from rhapsody.controller.recorder import Recorder
+from rhapsody.core.core import Core
+from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.messages import control, records, services, tasks
+from rhapsody.messages.base import Message
+from rhapsody.messages.values import Failure
+from rhapsody.node import enforce, loop, plugins
+from rhapsody.node.agent import Agent
+from rhapsody.wire import sockets
+from rhapsody.wire.channel import Channel, Listener
+
+TICK_SECONDS = 0.1
+GOODBYE_SECONDS = 5.0
+"""How long running tasks get to end on SIGTERM, before the keepers end everything."""
+
+
+class Controller:
+    def __init__(self, launch: control.Launch, heartbeat: int) -> None:
+        self._launch, self._heartbeat = launch, heartbeat
+        self._core: Core | None = None
+        self._inbox: list[Message] = []
+        self._agents: dict[str, Callable[[Message], None]] = {}
+        self._nodes: dict[Channel, str] = {}
+        self._askers: dict[int, tuple[Channel, int]] = {}
+        self._tickets = count(1)
+        self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
+        self._goodbye: control.Goodbye | None = None
+
+    async def run(self, script: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ended = loop.until_ended()
+        self._script = Channel(
+            script, self._on_messages, lambda _: loop.end(self._ended, "the script was killed")
+        )
+        try:
+            self._recorder = Recorder(Path(self._launch.run_dir))
+            loop.spawn(self._start())
+            self._finish(await self._ended)
+        except Exception as error:
+            if not isinstance(error, RhapsodyError):
+                traceback.print_exc()
+            cause = str(error) if isinstance(error, RhapsodyError) else failures.summary(error)
+            self._script.send(
+                control.Aborted(Failure("unfit" if isinstance(error, SpecError) else "shutdown", cause))
+            )
+            if self._core and not isinstance(error, OSError):
+                self._finish(cause)
+        finally:
+            self._core = None
+            self._script.close(linger=10)
+
+    async def _start(self) -> None:
+        self._allocation = allocation = Allocation(self._launch, self._heartbeat)
+        place = allocation.place
+        enforce.adopt_run_environment(place)
+        Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_messages, self._on_close))
+        cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
+        # Even where this node has no cores to give, its agent runs the script's gateway.
+        self._agents[place.head] = Agent(place, cores, allocation.ray, self._post).handle
+        nodes = await allocation.bring_up(self._lose)
+        self._core = Core(nodes, plugins.load("policies", "in-order")(), time.monotonic())
+        self._recorder.record(records.RunStarted(time.time(), self._launch.script, nodes))
+        self._round()
+        for notice in allocation.notices:
+            self._script.send(control.Notice(notice))
+        self._script.send(control.Welcome(place, nodes))
+        gc.freeze()
+        for tick in count():
+            await asyncio.sleep(TICK_SECONDS)
+            self._tick(tick)
+
+    def _tick(self, tick: int) -> None:
+        if self._core is None:
+            return
+        self._inbox.append(control.Tick())
+        self._round()
+        progress = self._core.progress(time.monotonic())
+        self._recorder.progressed(progress)
+        self._recorder.commit()
+        if tick % 3 == 0:
+            self._script.send(progress)
+        if tick % 10 == 0:
+            for channel in self._nodes:
+                channel.send(control.Tick())
+
+    def _finish(self, cause: str) -> None:
+        if self._core:
+            ended = records.RunEnded(self._core.progress(time.monotonic()), cause)
+            self._recorder.record(ended)
+            self._recorder.close()
+            self._script.send(ended)
+
+    def _on_messages(self, channel: Channel, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, control.NodeUp):
+                self._nodes[channel] = message.node.name
+                self._agents[message.node.name] = channel.send
+                self._allocation.on_node_up(message.node)
+                continue
+            if isinstance(message, control.Question):
+                ticket = next(self._tickets)
+                self._askers[ticket], message.ticket = (channel, message.ticket), ticket
+            self._post(message)
+
+    def _on_close(self, channel: Channel) -> None:
+        if channel in self._nodes:
+            self._lose(self._nodes[channel], "it no longer answers")
+
+    def _lose(self, node: str, cause: str) -> None:
+        for channel in [channel for channel, name in self._nodes.items() if name == node]:
+            channel.close()
+            del self._nodes[channel], self._agents[node]
+            self._script.send(control.Notice(f"lost node {node}: {cause}"))
+            self._post(control.NodeLost(node, cause))
+
+    def _post(self, event: Message) -> None:
+        if not self._inbox:
+            self._loop.call_soon(self._round)
+        self._inbox.append(event)
+
+    def _round(self) -> None:
+        """All that has arrived shares one decision and one write."""
+        core = self._core
+        if core is None or self._ended.done():
+            return
+        now = time.monotonic()
+        events, self._inbox = self._inbox, []
+        commands: list[Message] = []
+        for event in events:
+            if self._admit(event):
+                commands += self._recorded(core.handle(event, now))
+        commands += self._recorded(core.decide(now))
+        # Written before anybody is shown a result.
+        self._recorder.commit()
+        for_clients = [command for command in commands if not self._to_agents(command)]
+        for command in for_clients:
+            self._to_client(command)
+        if self._goodbye and not core.scheduler.leases:
+            loop.end(self._ended, self._goodbye.cause)
+
+    def _admit(self, event: Message) -> bool:
+        """Records the event, and tells whether it concerns the core."""
+        if isinstance(event, tasks.Submit):
+            event.template = self._templates.setdefault(event.template.digest, event.template)
+            self._recorder.submitted(event)
+        elif isinstance(event, records.Printed | tasks.Fulfil | control.NodeLost):
+            self._recorder.record(event)
+        elif isinstance(event, control.Goodbye):
+            self._goodbye = event
+            self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
+        return not isinstance(event, records.Printed)
+
+    def _recorded(self, commands: list[Message]) -> list[Message]:
+        for command in commands:
+            if isinstance(command, tasks.Settled):
+                self._recorder.settled(command.outcomes)
+            elif isinstance(command, records.Started | records.Retried):
+                self._recorder.record(command)
+        return commands
+
+    def _to_agents(self, command: Message) -> bool:
+        if isinstance(command, tasks.Run):
+            for attempt in command.attempts:
+                if attempt.needs:
+                    attempt.results = tuple(map(self._recorder.result, attempt.needs))
+            nodes = [command.grant[0].node]
+        elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply):
+            nodes = [command.node]
+        elif isinstance(command, services.StartReplica):
+            nodes = [command.slot.node]
+        elif isinstance(command, services.Routes):
+            nodes = list(self._agents)
+        else:
+            return False
+        for node in nodes:
+            if send := self._agents.get(node):
+                send(command)
+        return True
+
+    def _to_client(self, command: Message) -> None:
+        if isinstance(command, control.Reply):
+            channel, command.ticket = self._askers.pop(command.ticket)
+            channel.send(command)
+        elif isinstance(command, tasks.Settled | services.ServiceFailed):
+            self._script.send(command)

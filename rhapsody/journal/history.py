@@ -1,0 +1,117 @@
+"""A run's state, as the replay of its journal. Nothing here unpickles."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Struct
+
+from rhapsody.errors import SpecError
+from rhapsody.journal import owner
+from rhapsody.journal.log import journal_path, read_records
+from rhapsody.messages import records
+from rhapsody.messages.control import NodeLost
+from rhapsody.messages.tasks import Fulfil, Outcome
+from rhapsody.messages.values import Failure
+
+
+class TaskHistory(Struct, gc=False):
+    id: int
+    name: str
+    key: bytes
+    dependencies: tuple[int, ...]
+    state: str = "ready"
+    attempts: int = 0
+    node: str = ""
+    failure: Failure | None = None
+
+
+@dataclass
+class History:
+    """The latest run in a directory."""
+
+    started: records.RunStarted
+    live: bool
+    tasks: dict[int, TaskHistory] = field(default_factory=dict)
+    printed: list[records.Printed] = field(default_factory=list)
+    lost: list[NodeLost] = field(default_factory=list)
+    progress: records.Progress | None = None
+    ended: records.RunEnded | None = None
+    fulfilled: set[int] = field(default_factory=set)
+
+    @property
+    def state(self) -> str:
+        if self.ended:
+            return "aborted" if self.ended.cause else "finished"
+        return "running" if self.live else "killed"
+
+    def counts(self) -> dict[str, int]:
+        counted = Counter(task.state for task in self.tasks.values())
+        return {state: counted[state] for state in records.STATES}
+
+    def find(self, id_or_name: str) -> list[TaskHistory]:
+        if id_or_name.isdecimal() and int(id_or_name) in self.tasks:
+            return [self.tasks[int(id_or_name)]]
+        return [task for task in self.tasks.values() if task.name == id_or_name]
+
+    def apply(self, record: records.Record) -> None:
+        match record:
+            case Outcome(task=task_id, failure=failure):
+                task = self.tasks[task_id]
+                task.state = (
+                    "done" if not failure else "cancelled" if failure.reason == "cancelled" else "failed"
+                )
+                task.attempts, task.node = record.attempt or task.attempts, record.node or task.node
+                task.failure = failure
+            case records.Submitted():
+                for task_id, key, dependencies in record.tasks:
+                    self.tasks[task_id] = TaskHistory(task_id, record.name, key, dependencies)
+            case records.Started():
+                task = self.tasks[record.task]
+                task.state, task.attempts, task.node = "running", record.attempt, record.node
+            case records.Retried(outcome):
+                task = self.tasks[outcome.task]
+                task.state, task.attempts = "ready", outcome.attempt
+            case records.Printed():
+                self.printed.append(record)
+            case Fulfil(outcome):
+                self.fulfilled.add(outcome.task)
+            case NodeLost():
+                self.lost.append(record)
+            case records.Progress():
+                self.progress = record
+            case records.RunEnded():
+                self.ended, self.progress = record, record.progress
+
+    def _unfinished(self) -> Iterator[TaskHistory]:
+        return (task for task in self.tasks.values() if task.state in ("ready", "running"))
+
+    def _is_done(self, task_id: int) -> bool:
+        return self.tasks[task_id].state == "done" if task_id in self.tasks else task_id in self.fulfilled
+
+    def conclude(self) -> None:
+        for task in self._unfinished():
+            if self.state != "running":
+                task.state = "cancelled"
+            elif not all(map(self._is_done, task.dependencies)):
+                task.state = "waiting"
+
+
+def read_history(run_dir: Path) -> History:
+    if not journal_path(run_dir).is_file():
+        raise SpecError(
+            f"{run_dir} is not a run directory: {'it has no journal' if run_dir.exists() else 'it does not exist'}"
+        )
+    # Asked first, so that a run that ends while we read is not taken for a killed one.
+    live = owner.live_owner(run_dir) is not None
+    history = None
+    for record in read_records(run_dir):
+        if isinstance(record, records.RunStarted):
+            history = History(record, live)
+        elif history:
+            history.apply(record)
+    if history is None:
+        history = History(records.RunStarted(journal_path(run_dir).stat().st_mtime, "", []), live)
+    history.conclude()
+    return history

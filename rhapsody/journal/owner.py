@@ -1,0 +1,88 @@
+"""The file that says which live run a directory belongs to. It needs no file lock."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rhapsody.errors import SpecError
+
+STALE_SECONDS = 90
+"""An owner on another machine is gone when it has not touched its file for this long."""
+
+
+class Owner(msgspec.Struct):
+    host: str
+    pid_space: str
+    pid: int
+    started: str
+    job: str | None
+    restarts: str | None
+    version: int = 1
+
+
+def owner_path(run_dir: str | Path) -> Path:
+    return Path(run_dir, "owner")
+
+
+def claim(run_dir: Path) -> None:
+    path = owner_path(run_dir)
+    if path.exists() and not live_owner(run_dir):
+        path.unlink(missing_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write(msgspec.json.encode(_this_process()))
+    except FileExistsError:
+        raise SpecError(
+            f"{run_dir} is in use by {live_owner(run_dir) or 'another run'}. "
+            "Wait for it, or use another run directory"
+        ) from None
+
+
+def refresh(run_dir: str | Path) -> None:
+    with suppress(OSError):
+        os.utime(owner_path(run_dir))
+
+
+def live_owner(run_dir: Path) -> str | None:
+    """Describes the run that is writing to the directory, if one is."""
+    path = owner_path(run_dir)
+    try:
+        age = time.time() - path.stat().st_mtime
+        owner = msgspec.json.decode(path.read_bytes(), type=Owner)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError:
+        return "a run that is starting" if age < 5 else None
+    here = _this_process()
+    if owner.pid_space == here.pid_space:
+        alive = _start_time(owner.pid) == owner.started
+    else:
+        requeued = owner.job is not None and owner.job == here.job and owner.restarts != here.restarts
+        alive = age < STALE_SECONDS and not requeued
+    job = f" in job {owner.job}" if owner.job else ""
+    return f"a live run (process {owner.pid} on {owner.host}{job})" if alive else None
+
+
+def _this_process() -> Owner:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return Owner(
+        host=socket.gethostname(),
+        pid_space=f"{boot} {os.readlink('/proc/self/ns/pid')}",
+        pid=os.getpid(),
+        started=_start_time(os.getpid()),
+        job=os.environ.get("SLURM_JOB_ID"),
+        restarts=os.environ.get("SLURM_RESTART_COUNT"),
+    )
+
+
+def _start_time(pid: int) -> str:
+    """In clock ticks since boot, which unlike a date stay the same when the clock is set. Empty if it ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return ""
+    return "" if fields[0] == b"Z" else fields[19].decode()

@@ -1,0 +1,1 @@
+"""What the parts of a run say to each other: the core's events and commands, and the journal's records."""

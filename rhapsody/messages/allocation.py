@@ -1,0 +1,57 @@
+"""Nodes, requests for their resources, and grants."""
+
+from msgspec import Struct
+
+GPU_UNITS = 10_000
+"""One GPU in the ledger's integer units."""
+
+
+class Shape(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
+    """A request. `cores`, `gpu_units` and `memory` are per rank, and 0 `ranks` is no parallel launch."""
+
+    ranks: int = 0
+    cores: int = 1
+    gpu_units: int = 0
+    memory: int = 0
+    ranks_per_node: int = 0
+
+
+class NodeInfo(Struct, frozen=True, array_like=True):
+    name: str
+    cores: tuple[tuple[int, ...], ...]
+    """The hardware threads of each core."""
+    gpus: tuple[str, ...] = ()
+    memory: int = 0
+    gpu_mask: str = "CUDA_VISIBLE_DEVICES"
+    """The variable in which `gpus` select devices."""
+
+
+class Slot(Struct, frozen=True, array_like=True, gc=False):
+    """One rank's part of a grant."""
+
+    node: str
+    cores: tuple[int, ...]
+    """Indices into the node's cores."""
+    cpus: tuple[int, ...]
+    """The same cores as an affinity mask."""
+    gpus: tuple[str, ...]
+    gpu_mask: str
+
+
+Grant = tuple[Slot, ...]
+
+Placement = list[tuple[str, int]]
+"""Nodes, and how many ranks go to each."""
+
+
+class Place(Struct, frozen=True):
+    """Where in a run a process is."""
+
+    run_dir: str
+    scratch: str
+    """A private folder in memory that holds the sockets. It has the same path on every node."""
+    head: str
+    """The controller's node."""
+    node: str
+    slurm_gpus: dict[str, int] | None = None
+    """How many GPUs the job has on each node. None when the run does not use Slurm."""

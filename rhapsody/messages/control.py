@@ -1,0 +1,138 @@
+"""Questions to the controller, and the life of a run and its nodes."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from rhapsody.messages.allocation import NodeInfo, Place, Shape
+from rhapsody.messages.base import Message
+from rhapsody.messages.services import ServicePlan
+from rhapsody.messages.values import Blob, Failure
+
+
+class Question(Message):
+    """Gets exactly one `Reply` with the same ticket."""
+
+    ticket: int
+
+
+class Reply(Message):
+    ticket: int
+    answer: Any = None
+    failure: Failure | None = None
+    results: list[Blob] | None = None
+
+
+class CheckFit(Question):
+    shape: Shape
+
+
+class Cancel(Question):
+    """Answered when the task has ended, or is known to go on."""
+
+    task: int
+    even_running: bool = False
+
+
+class CancelQueued(Question):
+    """Cancels every task that has not started."""
+
+
+class IsRunning(Question):
+    task: int
+
+
+class StartService(Question):
+    """The answer is the service's generation."""
+
+    plan: ServicePlan
+
+
+class ServiceQuestion(Question):
+    service: str
+    generation: int
+
+
+class Scale(ServiceQuestion):
+    replicas: int
+
+
+class StopService(ServiceQuestion):
+    """Answered when the replicas are gone."""
+
+
+class CountReplicas(ServiceQuestion):
+    """How many replicas are ready."""
+
+
+class Broadcast(ServiceQuestion):
+    method: str
+    arguments: Blob
+
+
+class Launch(Struct):
+    """What the script tells the controller on its command line."""
+
+    run_dir: str
+    scratch: str
+    script: str
+    cores: int | None
+    gpus: int | None
+    memory: int | None
+
+
+class Join(Struct):
+    """What the controller tells the other nodes on their standard input, since it holds a secret."""
+
+    place: Place
+    ray_address: str
+    ray_token: str
+    cpus: dict[str, int]
+    memory: dict[str, int]
+
+
+class RayUp(Message):
+    address: str
+
+
+class Dial(Message):
+    """Asks the relay to join this connection to a socket on another node."""
+
+    node: str
+    socket: str
+
+
+class NodeUp(Message):
+    node: NodeInfo
+
+
+class NodeLost(Message):
+    node: str
+    cause: str
+
+
+class Welcome(Message):
+    place: Place
+    nodes: list[NodeInfo]
+
+
+class Aborted(Message):
+    """The controller cannot go on."""
+
+    failure: Failure
+
+
+class Notice(Message):
+    """Something that the user should read on stderr."""
+
+    text: str
+
+
+class Tick(Message):
+    """Time has passed. Sent to an agent, it tests the link."""
+
+
+class Goodbye(Message):
+    """The run ends, and what is unfinished is cancelled. `cause` is empty when all went as planned."""
+
+    cause: str = ""

@@ -1,0 +1,118 @@
+"""Supervising services, and calling them."""
+
+from msgspec import Struct
+
+from rhapsody.messages.allocation import Shape, Slot
+from rhapsody.messages.base import Message
+from rhapsody.messages.tasks import Code
+from rhapsody.messages.values import Blob, Failure
+
+
+class ServicePlan(Struct, array_like=True):
+    name: str
+    shape: Shape
+    model: Code
+    """Called without arguments, it builds the model."""
+    workdir: str
+    replicas: int = 1
+    max_batch: int = 1
+    restarts: int = 0
+    start_timeout: float = 600.0
+    env: tuple[tuple[str, str], ...] = ()
+
+
+class StartReplica(Message):
+    replica: int
+    slot: Slot
+    plan: ServicePlan
+
+
+class StopReplica(Message):
+    """Finish the calls in hand, then end."""
+
+    node: str
+    replica: int
+
+
+class Apply(Message):
+    """Call a method of one replica's model."""
+
+    node: str
+    replica: int
+    broadcast: int
+    method: str
+    arguments: Blob
+
+
+class ReplicaUp(Message):
+    """The replica's process runs, and has not built its model yet."""
+
+    pid: int
+
+
+class ReplicaLoaded(Message):
+    replica: int
+
+
+class Applied(Message):
+    replica: int
+    broadcast: int
+    result: Blob | None = None
+    failure: Failure | None = None
+
+
+class ReplicaGone(Message):
+    """The replica's processes have ended."""
+
+    replica: int
+    failure: Failure
+
+
+class Routes(Message):
+    """Where the calls of one service go. The controller publishes this to every gateway."""
+
+    service: str
+    generation: int
+    """Tells apart the services that have had this name."""
+    max_batch: int
+    replicas: dict[int, str]
+    """The node of each ready replica."""
+    closed: Failure | None = None
+
+
+class ServiceFailed(Message):
+    service: str
+    failure: Failure
+
+
+class Calls(Message):
+    """From a caller to its node's gateway. Generation 0 is whichever service has the name."""
+
+    service: str
+    generation: int
+    calls: list[tuple[int, bytes]]
+
+
+class Answers(Message):
+    answers: list[tuple[int, bytes | Failure]]
+
+
+class Batch(Message):
+    """From a gateway to a replica, which answers in order."""
+
+    inputs: list[bytes]
+
+
+class BatchDone(Message):
+    outputs: list[bytes | Failure]
+    seconds: float
+    others: int
+    """How many calls of other gateways the replica has in hand."""
+
+
+class SpawnActor(Message):
+    """Asks the node's Ray host for an actor that runs `module:function` and lives as long as this channel."""
+
+    entry: str
+    arguments: list[str]
+    env: dict[str, str]

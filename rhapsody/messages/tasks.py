@@ -1,0 +1,139 @@
+"""The way of a task: script, controller, agent, worker, and back."""
+
+from msgspec import Struct
+
+from rhapsody.messages.allocation import Grant, Shape
+from rhapsody.messages.base import Message
+from rhapsody.messages.values import Blob, Failure, Value
+
+
+class ModuleValue(Struct, array_like=True):
+    """What a variable of an importable module held in the script."""
+
+    module: str
+    name: str
+    digest: bytes
+    pickled: Blob
+
+
+class Code(Struct, array_like=True):
+    """A snapshot of a callable."""
+
+    digest: bytes
+    pickled: Blob
+    import_path: list[str]
+    module_values: list[ModuleValue]
+    stateful: bool
+    """Running it may change it, so each task needs a copy of its own."""
+
+
+class Template(Struct, array_like=True, weakref=True):
+    """All that tasks submitted from one spec have in common."""
+
+    name: str
+    runtime: str
+    workdir: str
+    shape: Shape = Shape()
+    function: Code | None = None
+    command: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    mpi: str | None = None
+    inputs: tuple[str, ...] = ()
+    files: tuple[tuple[str, str], ...] = ()
+    outputs: tuple[str, ...] = ()
+    stdout: str | None = None
+    stderr: str | None = None
+    retries: int = 0
+    timeout: float | None = None
+    digest: bytes = b""
+
+
+class Submission(Struct, array_like=True, gc=False):
+    task: int
+    key: bytes
+    arguments: Blob
+    needs: tuple[int, ...] = ()
+    """The tasks whose results fill the gaps in `arguments`."""
+    after: tuple[int, ...] = ()
+    sandbox: str | None = None
+    refusal: Failure | None = None
+
+
+class Submit(Message):
+    template: Template
+    submissions: list[Submission]
+
+
+class Attempt(Struct, array_like=True, gc=False):
+    task: int
+    number: int
+    arguments: Blob
+    needs: tuple[int, ...]
+    sandbox: str | None
+    results: tuple[Value, ...] = ()
+    """The recorded results of `needs`, which the controller fills in from the journal."""
+
+
+class Outcome(Message):
+    """How an attempt ended. Attempt 0 is a task that ended without one."""
+
+    task: int
+    attempt: int = 0
+    node: str = ""
+    start: float = 0.0
+    end: float = 0.0
+    value: Value | None = None
+    failure: Failure | None = None
+
+
+class Promise(Message):
+    """A future from outside the session, which tasks can depend on as `task`."""
+
+    task: int
+
+
+class Fulfil(Message):
+    outcome: Outcome
+
+
+class Run(Message):
+    """Run these in order, after whatever the lease was sent before."""
+
+    lease: int
+    grant: Grant
+    template: Template
+    attempts: list[Attempt]
+
+
+class Recall(Message):
+    """Give back the attempts that were sent ahead and have not started."""
+
+    node: str
+    lease: int
+
+
+class Kill(Message):
+    node: str
+    lease: int
+    task: int
+
+
+class Report(Message):
+    """These attempts have left the lease: some ended, and those in `returned` never started."""
+
+    lease: int
+    outcomes: list[Outcome]
+    returned: list[int]
+
+
+class Settled(Message):
+    """These tasks are finished."""
+
+    outcomes: list[Outcome]
+
+
+class Ready(Message):
+    """A worker or rank waits for attempts. Sent to a worker, it asks for this answer."""
+
+    rank: int = 0
+    size: int = 1

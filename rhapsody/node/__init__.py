@@ -1,0 +1,1 @@
+"""What runs on every node: the keeper, the agent and, when needed, Ray and the gateway."""

@@ -1,0 +1,53 @@
+"""What `srun` starts on each node but the controller's: a keeper, and under it the node's agent."""
+
+import asyncio
+import os
+import signal
+import sys
+
+from msgspec import json
+from msgspec.structs import replace
+
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Join, NodeUp
+from rhapsody.node import enforce, keeper, loop, machine
+from rhapsody.node.agent import Agent
+from rhapsody.node.daemons import RayDaemon, own_address
+from rhapsody.wire import sockets
+from rhapsody.wire.channel import Channel
+
+
+async def serve(join: Join, place: Place) -> None:
+    ended = loop.until_ended()
+    node = machine.discover(place.node, join.cpus[place.node], join.memory[place.node])
+    enforce.adopt_run_environment(place)
+    ray = RayDaemon(place, own_address(join.ray_address.rpartition(":")[0]), join.ray_address, join.ray_token)
+
+    async def connect() -> None:
+        def on_commands(_: Channel, commands: list[Message]) -> None:
+            for command in commands:
+                agent.handle(command)
+
+        await ray.start()
+        sock = sockets.dial(place, place.head, sockets.CONTROLLER)
+        controller = Channel(sock, on_commands, lambda _: loop.end(ended, "the controller is gone"))
+        agent = Agent(place, len(node.cores), ray, controller.send)
+        controller.send(NodeUp(node))
+
+    loop.spawn(connect())
+    await ended
+
+
+def main() -> None:
+    join = json.decode(sys.stdin.buffer.readline(), type=Join)
+    place = replace(join.place, node=os.environ["SLURMD_NODENAME"])
+    # Standard output tells the controller that this node has ended, so nothing else may write to it.
+    farewell = os.dup(1)
+    os.dup2(2, 1)
+    trouble = keeper.keep(lambda: asyncio.run(serve(join, place)), place.scratch, lifeline=0)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.write(farewell, f"{place.node} its agent {trouble or 'has ended'}\n".encode())
+
+
+main()

@@ -1,0 +1,135 @@
+"""Carries out the controller's commands on one node."""
+
+from collections.abc import Callable, Hashable
+
+from rhapsody.messages.allocation import Grant, Place
+from rhapsody.messages.base import Message
+from rhapsody.messages.plugins import ReplicaRunner, Runner
+from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
+from rhapsody.messages.tasks import Kill, Outcome, Recall, Report, Run
+from rhapsody.node import plugins
+from rhapsody.node.daemons import GatewayDaemon, RayDaemon
+
+
+class _Pool:
+    """Idle runners by flavour and by the grant that they last had, the least recently used first."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._by_flavour: dict[Hashable, dict[Grant, Runner]] = {}
+        self._keys: dict[Runner, tuple[Hashable, Grant]] = {}
+
+    def take(self, flavour: Hashable, grant: Grant) -> Runner | None:
+        runners = self._by_flavour.get(flavour)
+        if not runners:
+            return None
+        runner = runners.get(grant) or next(iter(runners.values()))
+        self.discard(runner)
+        return runner
+
+    def put(self, runner: Runner, flavour: Hashable, grant: Grant) -> None:
+        if twin := self._by_flavour.get(flavour, {}).get(grant):
+            self._close(twin)
+        self._by_flavour.setdefault(flavour, {})[grant] = runner
+        self._keys[runner] = (flavour, grant)
+        if len(self._keys) > self._limit:
+            self._close(next(iter(self._keys)))
+
+    def discard(self, runner: Runner) -> None:
+        if runner in self._keys:
+            flavour, grant = self._keys.pop(runner)
+            del self._by_flavour[flavour][grant]
+            if not self._by_flavour[flavour]:
+                del self._by_flavour[flavour]
+
+    def vacate(self, grant: Grant) -> None:
+        """An idle process may still hold memory on its GPUs, which the new holder needs."""
+        if gpus := _gpus(grant):
+            for runner, (_, last) in list(self._keys.items()):
+                if gpus & _gpus(last):
+                    self._close(runner)
+
+    def _close(self, runner: Runner) -> None:
+        self.discard(runner)
+        runner.close()
+
+
+def _gpus(grant: Grant) -> set[tuple[str, str]]:
+    return {(slot.node, gpu) for slot in grant for gpu in slot.gpus}
+
+
+class _Tenancy:
+    """A runner's time with one lease."""
+
+    __slots__ = ("flavour", "grant", "lease", "reusable", "unreported")
+
+    def __init__(self, run: Run, flavour: Hashable) -> None:
+        self.lease, self.grant, self.flavour = run.lease, run.grant, flavour
+        self.unreported = 0
+        self.reusable = True
+
+
+class Agent:
+    def __init__(self, place: Place, cores: int, ray: RayDaemon, tell: Callable[[Message], None]) -> None:
+        self.place = place
+        self._tell = tell
+        self._ray = ray
+        self._gateway = GatewayDaemon(place)
+        self._idle = _Pool(limit=2 * cores + 4)
+        self._runners: dict[int, Runner] = {}
+        self._tenancies: dict[Runner, _Tenancy] = {}
+        self._replicas: dict[int, ReplicaRunner] = {}
+
+    def handle(self, command: Message) -> None:
+        """A command about a lease or replica that is no longer here has crossed with the report of its end."""
+        match command:
+            case Run():
+                runner = self._runners.get(command.lease) or self._engage(command)
+                self._tenancies[runner].unreported += len(command.attempts)
+                runner.run(command)
+            case Recall() if command.lease in self._runners:
+                self._runners[command.lease].recall()
+            case Kill() if command.lease in self._runners:
+                self._runners[command.lease].kill(command.task)
+            case StartReplica():
+                self._idle.vacate((command.slot,))
+                self._replicas[command.replica] = plugins.load("runtimes", "ray-replicas")(self, command)
+            case Apply() if command.replica in self._replicas:
+                self._replicas[command.replica].apply(command)
+            case StopReplica() if command.replica in self._replicas:
+                self._replicas[command.replica].stop()
+            case Routes():
+                self._gateway.publish(command)
+
+    def report(self, runner: Runner, outcomes: list[Outcome], returned: list[int]) -> None:
+        tenancy = self._tenancies[runner]
+        tenancy.unreported -= len(outcomes) + len(returned)
+        if not tenancy.unreported:
+            del self._tenancies[runner], self._runners[tenancy.lease]
+            if tenancy.reusable:
+                self._idle.put(runner, tenancy.flavour, tenancy.grant)
+        self._tell(Report(tenancy.lease, outcomes, returned))
+
+    def gone(self, runner: Runner) -> None:
+        self._idle.discard(runner)
+        if runner in self._tenancies:
+            self._tenancies[runner].reusable = False
+
+    def tell(self, message: Message) -> None:
+        if isinstance(message, ReplicaGone):
+            del self._replicas[message.replica]
+        self._tell(message)
+
+    async def start_ray(self) -> str:
+        return await self._ray.start()
+
+    def _engage(self, run: Run) -> Runner:
+        runtime: type[Runner] = plugins.load("runtimes", run.template.runtime)
+        flavour = (runtime, runtime.flavour(run))
+        runner = self._idle.take(flavour, run.grant)
+        if runner is None:
+            self._idle.vacate(run.grant)
+            runner = runtime(self, run)
+        self._runners[run.lease] = runner
+        self._tenancies[runner] = _Tenancy(run, flavour)
+        return runner

@@ -1,0 +1,65 @@
+"""How a grant is enforced: CPU affinity, GPU masks and thread counts."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from rhapsody.messages.allocation import Place, Slot
+from rhapsody.slurm.srun import without_step
+
+GPU_MASKS = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+    "GPU_DEVICE_ORDINAL",
+)
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+# Open MPI cannot remove its shared memory and sockets when it is killed. In the scratch folder the keeper does.
+_OPEN_MPI_FOLDERS = (
+    "OMPI_MCA_btl_vader_backing_directory",
+    "OMPI_MCA_btl_sm_backing_directory",
+    "OMPI_MCA_osc_rdma_backing_directory",
+    "OMPI_MCA_osc_sm_backing_directory",
+    "OMPI_MCA_orte_tmpdir_base",
+    "PRTE_MCA_prte_tmpdir_base",
+)
+
+
+def adopt_run_environment(place: Place) -> None:
+    """Turns this process's environment into the one that everything it starts builds on."""
+    inherited = without_step(os.environ)
+    os.environ.clear()
+    os.environ.update(dict.fromkeys(_OPEN_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
+    for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES"):
+        os.environ.pop(name, None)
+
+
+def slot_variables(slot: Slot, env: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """`env` is the user's, and has the last word."""
+    variables = dict.fromkeys(_THREAD_COUNTS, str(len(slot.cores) or 1))
+    variables |= {"CUDA_VISIBLE_DEVICES": "", slot.gpu_mask: ",".join(slot.gpus)}
+    if slot.gpu_mask in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        # The masks stack: HIP's counts within ROCR's, and CUDA's must equal HIP's.
+        within = ",".join(map(str, range(len(slot.gpus))))
+        variables["CUDA_VISIBLE_DEVICES"] = variables.setdefault("HIP_VISIBLE_DEVICES", within)
+    return variables | dict(env)
+
+
+def pin(cpus: Iterable[int], pid: int | str = "self") -> None:
+    """Every thread of the process and of its descendants, since affinity belongs to threads."""
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with suppress(ProcessLookupError, FileNotFoundError):
+            os.sched_setaffinity(int(thread), cpus)
+            with open(f"/proc/{pid}/task/{thread}/children") as children:
+                for child in children.read().split():
+                    with suppress(FileNotFoundError):
+                        pin(cpus, child)

@@ -1,0 +1,112 @@
+"""The ancestor of all that a run starts on a node. However the run ends, the keeper leaves nothing behind."""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from rhapsody.node import family, linux
+from rhapsody.slurm.srun import NODE_STEP
+
+HEARTBEAT_SECONDS = 5
+SILENCE_SECONDS = 60
+_LAST_WORDS_SECONDS = 8
+
+
+def keep(main: Callable[[], None], scratch: str, lifeline: int) -> str:
+    """Runs `main` in a child until it ends, or `lifeline` ends or falls silent. Returns what went wrong, if anything."""
+    linux.adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.mkdir(scratch, 0o700)
+    if not (child := os.fork()):
+        _run_child(main, scratch)
+    try:
+        return _watch(child, scratch, lifeline)
+    finally:
+        sweep(scratch)
+
+
+def sweep(scratch: str) -> None:
+    # First, since Slurm may kill this process at any moment once the job is ending.
+    shutil.rmtree(scratch, ignore_errors=True)
+    processes = family.descendants(os.getpid())
+    steps = [process for process in processes if family.is_srun(process)]
+    node_steps = [step for step in steps if family.is_srun(step, NODE_STEP)]
+    # SIGKILL to srun would leave its ranks running, and any signal would cut short the other nodes' keepers.
+    family.send(set(steps) - set(node_steps), signal.SIGTERM)
+    family.send(set(processes) - set(steps), signal.SIGKILL)
+    family.wait(node_steps, 6)
+    family.send(node_steps, signal.SIGTERM)
+    family.wait(steps, 5)
+    for _ in range(10):
+        if not (processes := family.descendants(os.getpid())):
+            break
+        family.send(processes, signal.SIGKILL)
+        family.wait(processes, 1)
+    _reap()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _run_child(main: Callable[[], None], scratch: str) -> NoReturn:
+    keeper, code = os.getppid(), 1
+    try:
+        linux.signal_on_parent_death(signal.SIGTERM)
+        main()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        if os.getppid() != keeper:
+            sweep(scratch)
+        os._exit(code)
+
+
+def _watch(child: int, scratch: str, lifeline: int) -> str:
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(signum, lambda *_: None)
+    poller = select.poll()
+    poller.register(signals, select.POLLIN)
+    poller.register(lifeline, select.POLLIN)
+    parent, deadline = os.getppid(), None
+    # Counted in waits, not read off a clock, so that a suspended job or laptop wakes up with its run alive.
+    silent = 0
+    while (status := _reap().get(child)) is None:
+        ready = dict(poller.poll(1000))
+        told_to_end = signals in ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}
+        silent = 0 if lifeline in ready else silent + (not ready)
+        if lifeline in ready and not os.read(lifeline, 4096):
+            poller.unregister(lifeline)
+            told_to_end = True
+        if (told_to_end or os.getppid() != parent) and deadline is None:
+            shutil.rmtree(scratch, ignore_errors=True)
+            os.kill(child, signal.SIGTERM)
+            deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        if silent > SILENCE_SECONDS:
+            return f"was ended, since the controller gave no sign of life for {SILENCE_SECONDS} s"
+        if deadline and time.monotonic() > deadline:
+            return "did not end when it was told to"
+    code = os.waitstatus_to_exitcode(status)
+    return (
+        f"was killed by {signal.Signals(-code).name}"
+        if code < 0
+        else f"exited with code {code}"
+        if code
+        else ""
+    )
+
+
+def _reap() -> dict[int, int]:
+    statuses = {}
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = ended[1]
+    return statuses

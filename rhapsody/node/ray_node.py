@@ -1,0 +1,127 @@
+"""The process that hosts Ray on a node, and creates the node's actors. No other but those actors imports Ray."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Any
+
+import ray
+from msgspec import json
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import RayUp
+from rhapsody.messages.services import SpawnActor
+from rhapsody.node import loop
+from rhapsody.wire import sockets
+from rhapsody.wire.channel import Channel, Listener
+from rhapsody.wire.relay import Relay, relay_name
+
+_OBJECT_STORE_BYTES = 256 << 20
+
+
+class _QuietNode(Node):
+    def start_api_server(self, *args: Any, **kwargs: Any) -> None:
+        """Even with the dashboard and usage reports off, it would ask cloud metadata addresses and take a fixed port."""
+
+
+class Replica:
+    def run(self, entry: str, arguments: list[str]) -> None:
+        resolve_name(entry)(*arguments)
+
+
+def start_node(place: Place, ip: str, head_address: str) -> Node:
+    """Ray gets no cores, GPUs or memory to hand out: those are the ledger's. Every port is the kernel's choice."""
+    parameters = RayParams(
+        node_ip_address=ip,
+        gcs_address=head_address or None,
+        gcs_server_port=None if head_address else 0,
+        num_cpus=0,
+        num_gpus=0,
+        memory=_OBJECT_STORE_BYTES,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        resources={_resource(place): 1},
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=0,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        temp_dir=os.path.join(place.scratch, "r"),  # short, since Ray adds 70 characters for its sockets
+    )
+    node = _QuietNode(parameters, head=not head_address, shutdown_at_exit=False, spawn_reaper=False)
+    ray.init(
+        address=node.address,
+        namespace="rhapsody",
+        log_to_driver=False,
+        logging_level=logging.WARNING,
+        _node_ip_address=ip,
+    )
+    return node
+
+
+def _resource(place: Place) -> str:
+    return f"on {place.node}"
+
+
+def _actor(cls: type, place: Place, **options: Any) -> Any:
+    return ray.remote(cls).options(num_cpus=0, resources={_resource(place): 0.0001}, **options)
+
+
+def _serve_actor(place: Place, sock: socket.socket) -> None:
+    """The actor and the connection that asked for it end together."""
+    actors = []
+
+    async def run(request: SpawnActor) -> None:
+        # Ray would expand `$` in these. The actor sets them again, too late only for libraries that Ray loads.
+        env = {name: value for name, value in request.env.items() if "$" not in value}
+        actors.append(_actor(Replica, place, runtime_env={"env_vars": env}).remote())
+        try:
+            await actors[0].run.remote(request.entry, request.arguments)
+        except ray.exceptions.RayError as error:
+            logging.debug("an actor on %s has ended: %s", place.node, error)
+        channel.close()
+        on_close(channel)
+
+    def on_close(_: Channel) -> None:
+        while actors:
+            ray.kill(actors.pop())
+
+    channel = Channel(sock, lambda _, requests: loop.spawn(run(requests[0])) and None, on_close)
+
+
+async def serve(node: Node, place: Place, across_nodes: bool, agent_fd: int) -> None:
+    ended = loop.until_ended()
+    for name in (sockets.RAY, sockets.RELAY):
+        sockets.remove(place, name)  # a predecessor's
+    relay = None
+    if across_nodes:
+        relay = _actor(Relay, place, name=relay_name(place.node), max_concurrency=100_000).remote(
+            json.encode(place)
+        )
+        await relay.open.remote()
+    Listener.at(place, sockets.RAY, lambda sock: _serve_actor(place, sock))
+    agent = Channel(socket.socket(fileno=agent_fd), lambda *_: None, lambda _: loop.end(ended, ""))
+    agent.send(RayUp(node.address))
+    while not (dead := node.dead_processes()):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(ended), 1)
+            return
+    logging.error("Ray's %s on %s has died", dead[0][0], place.node)
+
+
+def main(encoded_place: str, ip: str, head_address: str, agent_fd: str) -> None:
+    place = json.decode(encoded_place, type=Place)
+    os.set_inheritable(int(agent_fd), False)
+    node = start_node(place, ip, head_address)
+    asyncio.run(serve(node, place, ip != "127.0.0.1", int(agent_fd)))
+    os._exit(0)  # Ray's own shut-down takes up to 30 s, and the agent ends what we leave
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,191 @@
+"""One process's access to the run's services."""
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Iterator
+from itertools import count, groupby
+from operator import itemgetter
+from typing import Any, Protocol
+
+from rhapsody.client import failures, pickling
+from rhapsody.client.futures import Callbacks, Future, Unretrieved, recorded, when_done
+from rhapsody.client.link import Link
+from rhapsody.errors import SpecError
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import Question, Reply, Scale, StartService
+from rhapsody.messages.services import Answers, Calls
+from rhapsody.messages.values import Failure
+from rhapsody.wire import sockets
+
+_URGENT_BELOW = 4
+"""With more calls than this in flight, a new one waits a moment for company."""
+
+Target = tuple[str, int]
+"""A service's name and generation."""
+
+_callers: dict[str, "Caller"] = {}
+_callers_lock = threading.Lock()
+os.register_at_fork(after_in_child=_callers.clear)
+
+
+class CallFuture(Future):
+    target: Target
+    input: bytes
+    sent = resent = False
+
+    def subject(self) -> str:
+        return f"service {self.target[0]!r}"
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def end_with(self, failure: Failure) -> None:
+        service = self.target[0]
+        self.fail(failures.to_exception(failure, self.subject(), self.source.run_dir, service), object())
+
+
+class Owner(Protocol):
+    """The session, in the process that has it."""
+
+    link: Link
+    callbacks: Callbacks
+    unretrieved: Unretrieved
+
+    def forget_fits(self) -> None:
+        """Services keep more than they did, so what fitted may no longer."""
+
+
+class Caller:
+    def __init__(self, place: Place, session: Owner | None = None) -> None:
+        self.place = place
+        self.run_dir = place.run_dir
+        self.callbacks = session.callbacks if session else Callbacks()
+        self.unretrieved = session.unretrieved if session else Unretrieved()
+        self.pending: dict[int, CallFuture] = {}
+        self._session = session
+        self._control = session.link if session else None
+        self._gateway: Link | None = None
+        self._ids = count()
+        self._connecting = threading.RLock()
+        self._closed = False
+        _callers[place.scratch] = self
+
+    @staticmethod
+    def of(place: Place) -> "Caller":
+        with _callers_lock:
+            return _callers.get(place.scratch) or Caller(place)
+
+    def call(self, target: Target, value: object) -> CallFuture:
+        future = CallFuture(self)
+        future.target = target
+        needs: list[concurrent.futures.Future[Any]] = []
+        try:
+            future.input = pickling.dumps(value, needs, snapshot=True)
+        except Exception as error:
+            raise SpecError(
+                f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}"
+            ) from error
+        call = next(self._ids)
+        self.pending[call] = future
+        if needs:
+            self._send_after(call, future, needs, len(needs) - 1)
+        else:
+            self._send(call, future)
+        return future
+
+    def ask(self, question: Question) -> Reply:
+        with self._connecting:
+            if self._control is None:
+                self._control = Link(sockets.dial(self.place, self.place.head, sockets.CONTROLLER))
+                self._control.open()
+        reply = self._control.ask(question)
+        if self._session and isinstance(question, StartService | Scale):
+            self._session.forget_fits()
+        return reply
+
+    def flush(self) -> None:
+        if gateway := self._gateway:
+            gateway.flush()
+
+    def close(self) -> None:
+        self._closed = True
+        _callers.pop(self.place.scratch, None)
+        if gateway := self._gateway:
+            gateway.close()
+        for call in list(self.pending):
+            self._refuse(call, Failure("unavailable", "ended with the run"))
+
+    def _send(self, call: int, future: CallFuture) -> None:
+        # Under the lock, so that a call is either sent again by `_on_gateway_gone` or sent to the next gateway.
+        with self._connecting:
+            if self._closed:
+                self._refuse(call, Failure("unavailable", "ended with the run"))
+                return
+            if self._gateway is None:
+                sock = sockets.dial(self.place, self.place.node, sockets.GATEWAY)
+                self._gateway = Link(sock, self._on_answers, self._on_gateway_gone, _pack)
+                self._gateway.open()
+            future.sent = True
+            self._gateway.post((future.target, (call, future.input)), len(self.pending) <= _URGENT_BELOW)
+
+    def _send_after(
+        self, call: int, future: CallFuture, needs: list[concurrent.futures.Future[Any]], last: int
+    ) -> None:
+        """Sends the call once the futures in its input are done."""
+        while last >= 0 and needs[last].done():
+            last -= 1
+        if last >= 0:
+            when_done(needs[last], lambda _: self._send_after(call, future, needs, last))
+            return
+        filled = fill(future.input, needs, self.run_dir)
+        if isinstance(filled, Failure):
+            self._refuse(call, filled)
+        else:
+            future.input = filled
+            self._send(call, future)
+
+    def _on_answers(self, message: Answers) -> None:
+        for call, answer in message.answers:
+            if isinstance(answer, Failure):
+                self._refuse(call, answer)
+            elif future := self.pending.get(call):
+                future.input = b""
+                future.succeed(answer)
+                self.pending.pop(call, None)
+
+    def _on_gateway_gone(self) -> None:
+        """Its agent starts another, which gets the open calls once more."""
+        with self._connecting:
+            self._gateway = None
+            for call, future in list(self.pending.items()):
+                if future.resent or self._closed:
+                    self._refuse(
+                        call, Failure("unavailable", "is out of reach: the run or its gateway has ended")
+                    )
+                elif future.sent:
+                    future.resent = True
+                    self._send(call, future)
+
+    def _refuse(self, call: int, failure: Failure) -> None:
+        if (future := self.pending.get(call)) and not future.done():
+            future.input = b""
+            future.end_with(failure)
+        self.pending.pop(call, None)
+
+
+def fill(pickled: bytes, needs: list[concurrent.futures.Future[Any]], run_dir: str) -> bytes | Failure:
+    """Puts the recorded results of finished futures into the gaps that they left in a pickle."""
+    results = []
+    for need in needs:
+        result = recorded(need, run_dir)
+        if isinstance(result, Failure):
+            label = need.subject() if isinstance(need, Future) else "a future"
+            return Failure("dependency", f"was not called: its input needs {label}, which {result.message}")
+        results.append(result)
+    return pickling.with_results(pickled, results, run_dir) if results else pickled
+
+
+def _pack(items: list[tuple[Target, tuple[int, bytes]]]) -> Iterator[Calls]:
+    for target, calls in groupby(items, itemgetter(0)):
+        yield Calls(*target, [call for _, call in calls])

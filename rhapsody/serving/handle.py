@@ -1,0 +1,118 @@
+"""The handle through which scripts, tasks and ranks use a service."""
+
+import concurrent.futures
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from operator import index
+from typing import Any
+
+from msgspec.structs import replace
+
+from rhapsody.client import failures, pickling
+from rhapsody.client.digest import Keyed
+from rhapsody.client.futures import Future
+from rhapsody.errors import SpecError
+from rhapsody.journal import segments
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import Broadcast, CountReplicas, Question, Reply, Scale, StopService
+from rhapsody.messages.values import Failure
+from rhapsody.serving.caller import Caller, Target, fill
+from rhapsody.serving.replica import DRAIN_SECONDS
+
+MAP_WINDOW = 512
+
+
+class ServiceHandle(Keyed):
+    """A running service. It can be passed to tasks. Calls wait until a replica is ready."""
+
+    def __init__(self, caller: Caller, target: Target, key: bytes = b"") -> None:
+        self.name = target[0]
+        self.key = key
+        self._caller = caller
+        self._target = target
+
+    def call(self, value: Any, /) -> Any:
+        """The model's output for one input."""
+        return self._caller.call(self._target, value).result()
+
+    def submit(self, value: Any, /) -> Future:
+        """`call`, as a future."""
+        return self._caller.call(self._target, value)
+
+    def map(self, values: Iterable[Any], /) -> Iterator[Any]:
+        """The outputs in order. `values` is read only a bounded number of items ahead."""
+        window: deque[Future] = deque()
+        try:
+            for value in values:
+                window.append(self.submit(value))
+                while window and (len(window) >= MAP_WINDOW or window[0].done()):
+                    yield window.popleft().result()
+            while window:
+                yield window.popleft().result()
+        finally:
+            for future in window:
+                future.abandon()
+
+    def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method on every replica, between batches, and gives what each returned.
+
+        The latest call of each method is repeated on new replicas before they serve.
+        """
+        if not isinstance(method, str):
+            raise SpecError(f"broadcast takes the name of a method first, not {method!r:.80}")
+        needs: list[concurrent.futures.Future[Any]] = []
+        try:
+            pickled = pickling.dumps((args, kwargs), needs, snapshot=True)
+        except Exception as error:
+            raise SpecError(
+                f"the arguments of {method!r} cannot be pickled: {failures.summary(error)}"
+            ) from error
+        concurrent.futures.wait(needs)
+        arguments = fill(pickled, needs, self._caller.run_dir)
+        if isinstance(arguments, Failure):
+            raise self._error(arguments)
+        place = self._caller.place
+        reply = self._ask(
+            Broadcast(0, *self._target, method, segments.to_blob(place.run_dir, place.node, arguments))
+        )
+        return [pickling.load_value(result, place.run_dir) for result in reply.results or ()]
+
+    def scale(self, replicas: int, /) -> None:
+        """Sets the number of replicas, and returns at once. Those that go finish their calls first."""
+        if not hasattr(replicas, "__index__") or not 0 < replicas < 2**31:
+            raise SpecError(f"a service takes 1 or more replicas, not {replicas!r}. To end it, use stop()")
+        self._ask(Scale(0, *self._target, index(replicas)))
+
+    @property
+    def replicas(self) -> int:
+        """How many replicas are ready."""
+        return self._caller.ask(CountReplicas(0, *self._target)).answer or 0
+
+    def stop(self) -> None:
+        """Lets this process's calls finish, ends the replicas, and returns when their resources are free."""
+        ours = [future for future in list(self._caller.pending.values()) if future.target[0] == self.name]
+        concurrent.futures.wait(ours, DRAIN_SECONDS)
+        self._caller.ask(StopService(0, *self._target))
+
+    def __repr__(self) -> str:
+        return f"<service {self.name!r}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reconnect, (self._caller.place, self._target, self.key)
+
+    def _ask(self, question: Question) -> Reply:
+        reply = self._caller.ask(question)
+        if reply.failure:
+            raise self._error(reply.failure)
+        return reply
+
+    def _error(self, failure: Failure) -> BaseException:
+        error = failures.to_exception(failure, f"service {self.name!r}", self._caller.run_dir, self.name)
+        self._caller.unretrieved.retrieve(None, error)
+        return error
+
+
+def _reconnect(place: Place, target: Target, key: bytes) -> ServiceHandle:
+    here = replace(place, node=os.environ.get("RHAPSODY_NODE", place.head))
+    return ServiceHandle(Caller.of(here), target, key)

@@ -1,0 +1,141 @@
+"""The loop of a model's replica: batches from any gateway, and broadcasts between them."""
+
+import selectors
+import socket
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Any
+
+from rhapsody.client import failures, pickling
+from rhapsody.journal import segments
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.services import Applied, Apply, Batch, BatchDone, StopReplica
+from rhapsody.messages.tasks import Ready
+from rhapsody.messages.values import Failure
+from rhapsody.wire.connection import Connection
+
+DRAIN_SECONDS = 30.0
+"""How long a replica that is told to stop may take over the calls that it has."""
+
+Model = Callable[[list[Any]], Any]
+
+
+def build_model(model: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    built = (resolve_name(model) if isinstance(model, str) else model)(*args, **kwargs)
+    if not callable(built):
+        raise TypeError(
+            f"{type(built).__name__} needs a __call__ that maps a list of inputs to a list of outputs"
+        )
+    return built
+
+
+def answer(model: Model, inputs: list[bytes], place: Place) -> list[bytes | Failure]:
+    """A batch that fails is tried again singly, so that one bad input fails one caller."""
+    try:
+        outputs = model([pickling.loads(pickled) for pickled in inputs])
+        if not hasattr(outputs, "__iter__") or isinstance(outputs, str | bytes | dict):
+            raise TypeError(f"{_name(model)} must return a list of outputs, not {type(outputs).__name__}")
+        outputs = list(outputs)
+        if len(outputs) != len(inputs):
+            raise ValueError(f"{_name(model)} returned {len(outputs)} outputs for {len(inputs)} inputs")
+    except Exception as error:
+        if len(inputs) == 1:
+            traceback.print_exc()
+            return [failures.raised(error, place)]
+    else:
+        return list(map(_pickle_output, outputs))
+    return [answer(model, [pickled], place)[0] for pickled in inputs]
+
+
+def _name(model: Model) -> str:
+    return f"{type(model).__name__}.__call__"
+
+
+def _pickle_output(output: object) -> bytes | Failure:
+    try:
+        return pickling.dumps(output)
+    except Exception as error:
+        return failures.mishap("serialization", "returned a value that cannot be pickled", error)
+
+
+class ReplicaLoop:
+    def __init__(
+        self, model: Model, max_batch: int, place: Place, agent: Connection, listener: socket.socket
+    ) -> None:
+        self._model = model
+        self._max_batch = max_batch
+        self._place = place
+        self._agent = agent
+        self._listener = listener
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(agent.socket, selectors.EVENT_READ, agent)
+        self._backlog: deque[tuple[Connection, list[bytes]]] = deque()
+        self._gateways = 0
+        self._draining = False
+
+    def run(self) -> None:
+        while self._gateways or not self._draining:
+            for key, _ in self._selector.select(0 if self._backlog else None):
+                if key.data is None:
+                    self._accept()
+                else:
+                    self._read(key.data)
+            if self._backlog:
+                self._serve()
+
+    def _accept(self) -> None:
+        gateway = Connection(self._listener.accept()[0])
+        self._selector.register(gateway.socket, selectors.EVENT_READ, gateway)
+        self._gateways += 1
+        with suppress(OSError):
+            gateway.send(Ready())
+
+    def _read(self, connection: Connection) -> None:
+        messages = connection.receive()
+        if messages is None:
+            self._selector.unregister(connection.socket)
+            connection.socket.close()
+            self._gateways = 0 if connection is self._agent else self._gateways - 1
+            self._draining |= connection is self._agent
+        for message in messages or ():
+            if isinstance(message, Batch):
+                self._backlog.append((connection, message.inputs))
+            elif isinstance(message, Apply):
+                self._agent.send(self._apply(message))
+            elif isinstance(message, StopReplica):
+                self._draining = True
+
+    def _serve(self) -> None:
+        """Merges the batches of several gateways, as far as they fit in one."""
+        merged = [self._backlog.popleft()]
+        inputs = list(merged[0][1])
+        while self._backlog and len(inputs) + len(self._backlog[0][1]) <= self._max_batch:
+            merged.append(self._backlog.popleft())
+            inputs += merged[-1][1]
+        began = time.monotonic()
+        outputs = answer(self._model, inputs, self._place)
+        seconds = time.monotonic() - began
+        for gateway, asked in merged:
+            others = sum(len(waiting) for sender, waiting in self._backlog if sender is not gateway)
+            with suppress(OSError):
+                gateway.send(BatchDone(outputs[: len(asked)], seconds, others))
+            del outputs[: len(asked)]
+
+    def _apply(self, apply: Apply) -> Applied:
+        place = self._place
+        try:
+            args, kwargs = pickling.load_value(apply.arguments, place.run_dir)
+            result = getattr(self._model, apply.method)(*args, **kwargs)
+        except Exception as error:
+            traceback.print_exc()
+            return Applied(apply.replica, apply.broadcast, failure=failures.raised(error, place))
+        pickled = _pickle_output(result)
+        if isinstance(pickled, Failure):
+            # The method has done its work, which is what a broadcast is for.
+            pickled = pickling.dumps(None)
+        return Applied(apply.replica, apply.broadcast, segments.to_blob(place.run_dir, place.node, pickled))

@@ -1,0 +1,1 @@
+"""The script's side of a run."""

@@ -1,0 +1,94 @@
+"""What a session says on stderr: a live line on a terminal, a plain one now and then in a log, and a summary."""
+
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rhapsody.messages.records import Progress
+from rhapsody.specs.units import count
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+_FIRST_LINE_SECONDS = 10.0
+_MOST_SECONDS_BETWEEN_LINES = 300.0
+
+
+def describe_tasks(tasks: dict[str, int]) -> str:
+    order = ("done", "failed", "cancelled", "running", "ready", "waiting")
+    states = ", ".join(f"{tasks[state]:,} {state}" for state in order if tasks[state])
+    return f"{count(sum(tasks.values()), 'task')}: {states}" if states else "no tasks"
+
+
+def describe_use(progress: Progress) -> str:
+    offered = progress.cores * progress.elapsed
+    share = min(1.0, progress.core_seconds / offered) if offered else 0
+    return f"core use {share:.0%} of {count(progress.cores, 'core')} over {clock(progress.elapsed)}"
+
+
+def clock(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _line(progress: Progress) -> str:
+    parts = [describe_tasks(progress.tasks), f"{progress.cores_held}/{progress.cores} cores"]
+    for name, service in progress.services.items():
+        if service.state != "stopped":
+            parts.append(
+                f"{name}: {f'{service.ready}/{service.wanted} ready' if service.wanted else service.state}"
+            )
+    return " | ".join([clock(progress.elapsed), *parts, *filter(None, [progress.waiting])])
+
+
+class Display:
+    def __init__(self) -> None:
+        # At a prompt, a line that redraws itself would garble what the user types.
+        self._interactive = hasattr(sys, "ps1")
+        self._terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._live: Live | None = None
+        self._next_line = _FIRST_LINE_SECONDS
+
+    def say(self, text: str) -> None:
+        with suppress(OSError, ValueError):  # a closed stderr must not take the run along
+            print(f"rhapsody: {text}", file=sys.stderr, flush=True)
+
+    def update(self, progress: Progress) -> None:
+        starting = any(service.state == "starting" for service in progress.services.values())
+        busy = starting or any(progress.tasks[state] for state in ("waiting", "ready", "running"))
+        if self._terminal and not self._interactive:
+            with suppress(OSError):
+                self._draw(progress) if busy else self.clear()
+        elif progress.elapsed >= self._next_line and not self._interactive:
+            self._next_line = progress.elapsed + min(progress.elapsed, _MOST_SECONDS_BETWEEN_LINES)
+            self.say(_line(progress))
+
+    def clear(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def summarise(self, progress: Progress, run_dir: Path) -> None:
+        self.clear()
+        self.say(f"{describe_tasks(progress.tasks)}; {describe_use(progress)}; run directory {run_dir}")
+
+    def _draw(self, progress: Progress) -> None:
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        if self._live is None:
+            # Rich moves what is printed to its own stream, which is right only if both are the terminal.
+            self._live = Live(
+                console=Console(stderr=True, soft_wrap=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._live.start()
+        finished = sum(progress.tasks[state] for state in ("done", "failed", "cancelled"))
+        bar = ProgressBar(total=max(1, sum(progress.tasks.values())), completed=finished, width=40)
+        line = Text(_line(progress), overflow="ellipsis", no_wrap=True)
+        self._live.update(Group(line, bar), refresh=True)

@@ -1,0 +1,145 @@
+"""Turns what is submitted into templates, and gives each task its resume key."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import finalize
+
+from msgspec import msgpack
+
+from rhapsody.client import failures
+from rhapsody.client.digest import atoms_as_bytes, hash_bytes
+from rhapsody.client.snapshot import Snapshot, Snapshots
+from rhapsody.errors import SpecError
+from rhapsody.messages.services import ServicePlan
+from rhapsody.messages.tasks import Template
+from rhapsody.serving.replica import build_model
+
+if TYPE_CHECKING:
+    from rhapsody.specs.service import Service
+    from rhapsody.specs.task import Task
+
+
+@dataclass(slots=True)
+class Prepared:
+    template: Template
+    identity: bytes
+    """What the template adds to a key, but for its ranks: a sandbox goes on at another size."""
+    key_prefix: bytes
+    executable_found: bool = False
+
+
+class Templates:
+    def __init__(self, snapshots: Snapshots) -> None:
+        self._snapshots = snapshots
+        self._of_spec: dict[int, tuple[Snapshot | None, str, Prepared]] = {}
+
+    def of_callable(self, function: Callable[..., Any]) -> Prepared:
+        snapshot, folder = self._snapshot(function), os.getcwd()
+        prepared: Prepared | None = snapshot.derived.get(folder)
+        if prepared is None:
+            template = Template(name_of(function), "workers", folder, function=snapshot.code)
+            prepared = snapshot.derived[folder] = _prepare(template, snapshot)
+        return prepared
+
+    def of_spec(self, spec: "Task", function: Callable[..., Any] | None) -> Prepared:
+        snapshot, folder = self._snapshot(function) if function else None, os.getcwd()
+        known = self._of_spec.get(id(spec))
+        if known and known[0] is snapshot and known[1] == folder:
+            return known[2]
+        if known is None:
+            finalize(spec, self._of_spec.pop, id(spec), None)
+        # The shell's own name comes first, so that arguments start at $1.
+        command = ("bash", "-c", spec.shell, "bash") if spec.shell else spec.command or ()
+        template = Template(
+            name=spec.name
+            or (name_of(function) if function else "shell" if spec.shell else os.path.basename(command[0])),
+            runtime=("mpi" if spec.ranks else "workers") if function else "processes",
+            workdir=os.path.normpath(os.path.join(folder, os.path.expanduser(spec.workdir or ""))),
+            shape=spec._shape(),
+            function=snapshot.code if snapshot else None,
+            command=command,
+            env=tuple(sorted(spec.env.items())),
+            mpi=spec.mpi,
+            inputs=tuple(map(os.path.expanduser, spec.inputs)),
+            files=tuple(sorted(spec.files.items())),
+            outputs=spec.outputs,
+            stdout=spec.stdout,
+            stderr=spec.stderr,
+            retries=spec.retries,
+            timeout=spec.timeout,
+        )
+        prepared = _prepare(template, snapshot)
+        self._of_spec[id(spec)] = (snapshot, folder, prepared)
+        return prepared
+
+    def of_service(self, spec: "Service") -> tuple[ServicePlan, bytes]:
+        """The plan, and what the service adds to the key of a task that gets its handle."""
+        snapshot = self._snapshot(partial(build_model, spec.model, spec.args, dict(spec.kwargs)), spec.name)
+        plan = ServicePlan(
+            name=spec.name,
+            shape=spec._shape(),
+            model=snapshot.code,
+            workdir=os.getcwd(),
+            replicas=spec.replicas,
+            max_batch=spec.max_batch,
+            restarts=spec.restarts,
+            start_timeout=spec.start_timeout,
+            env=tuple(sorted(spec.env.items())),
+        )
+        return plan, hash_bytes(snapshot.fingerprint.key + atoms_as_bytes((spec.name, plan.env)))
+
+    def _snapshot(self, function: Callable[..., Any], name: str = "") -> Snapshot:
+        try:
+            return self._snapshots.of_callable(function)
+        except Exception as error:
+            what = f"{name or name_of(function)!r}, or something that it refers to,"
+            raise SpecError(f"{what} cannot be pickled: {failures.summary(error)}") from error
+
+
+class Keys:
+    """Equal tasks are told apart by how many came before them."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[bytes] = Counter()
+
+    def next(self, content: bytes) -> bytes:
+        key = hash_bytes(content)
+        earlier = self._seen.get(key, 0)
+        self._seen[key] = earlier + 1
+        return hash_bytes(key + earlier.to_bytes(8)) if earlier else key
+
+    def sandbox_name(self, prepared: Prepared, content: bytes) -> str:
+        readable = (
+            re.sub(r"[^\w.-]+", "_", prepared.template.name, flags=re.ASCII).strip("._-")[:40] or "task"
+        )
+        return f"{readable}-{self.next(b'sandbox' + prepared.identity + content).hex()[:16]}"
+
+
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _prepare(template: Template, snapshot: Snapshot | None) -> Prepared:
+    try:
+        template.digest = hash_bytes(msgpack.encode(template))
+    except UnicodeEncodeError as error:
+        raise SpecError(
+            f"task {template.name!r} holds text that is not valid Unicode: {error.object!r:.80}"
+        ) from None
+    code = snapshot.fingerprint.key if snapshot else template.command
+    fields = (
+        code,
+        template.name,
+        template.env,
+        template.mpi,
+        template.files,
+        template.inputs,
+        template.workdir,
+    )
+    identity = hash_bytes(atoms_as_bytes(fields))
+    return Prepared(template, identity, identity + template.shape.ranks.to_bytes(4))

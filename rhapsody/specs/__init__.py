@@ -1,0 +1,1 @@
+"""What users write: tasks and services, checked once."""

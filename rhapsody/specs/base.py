@@ -1,0 +1,78 @@
+"""What all specs share: they are immutable, and their errors name the field and the fix."""
+
+import os
+from difflib import get_close_matches
+from typing import Annotated, Any, NoReturn, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from rhapsody.errors import SpecError
+
+
+def _to_text(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("the operating system takes no NUL character here")
+    return text
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {value}")
+    return value
+
+
+def one_or_many(value: object) -> object:
+    return value if isinstance(value, list | tuple | set) else (value,)
+
+
+class FrozenDict(dict[str, Any]):
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a spec cannot be changed. Make a copy with .options()")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FrozenDict, (dict(self),)
+
+
+Text = Annotated[str, BeforeValidator(_to_text), AfterValidator(_without_nul)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_to_text), AfterValidator(_without_nul)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_no_bool)]
+Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            problems = " ".join(self._explain(dict(problem)) for problem in error.errors())
+            raise SpecError(f"{type(self).__name__}: {problems}") from None
+
+    def options(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return type(self)(**{**{name: getattr(self, name) for name in self.model_fields_set}, **changes})
+
+    @classmethod
+    def _explain(cls, problem: dict[str, Any]) -> str:
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            close = get_close_matches(field, cls.model_fields, n=1)
+            known = ", ".join(sorted(cls.model_fields))
+            hint = f"Did you mean {close[0]!r}?" if close else f"The fields are {known}."
+            return f"unknown field {field!r}. {hint}"
+        if problem["type"] == "missing":
+            return f"{field} is required."
+        if problem["type"] == "value_error":
+            cause = problem["ctx"]["error"]
+            return f"{field}: {cause}." if field else f"{cause}."
+        return f"{field}: {problem['msg'].replace('Input', 'it', 1)}, but it is {problem['input']!r:.80}."

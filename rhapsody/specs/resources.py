@@ -1,0 +1,65 @@
+"""The fields that tasks and services have in common."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from rhapsody.messages.allocation import GPU_UNITS, Shape
+from rhapsody.specs.base import Count, FrozenDict, Name, Positive, Spec, Text
+from rhapsody.specs.units import parse_size
+
+_MPI = re.compile(r"mpich|openmpi|pmi2|pmix(_v\d+)?|cray_shasta|mpi(exec|run).*|.*/.*")
+
+
+class Resources(Spec):
+    """What to hold. `cores`, `gpus` and `memory` are per rank."""
+
+    ranks: Positive | None = None
+    cores: Count = 1
+    gpus: Annotated[float, Field(ge=0, lt=2**31)] = 0
+    memory: Annotated[int, Field(lt=2**63), BeforeValidator(parse_size)] | None = None
+    ranks_per_node: Positive | None = None
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_or_part_of_one(cls, gpus: float) -> float:
+        if gpus > 1 and gpus % 1:
+            raise ValueError(f"{gpus} is neither a whole number of GPUs nor a fraction of one")
+        return gpus
+
+    @model_validator(mode="after")
+    def _ranks_per_node_needs_ranks(self) -> Self:
+        if self.ranks_per_node and not self.ranks:
+            raise ValueError("ranks_per_node needs ranks")
+        return self
+
+    def _shape(self) -> Shape:
+        # Rounded down, so that three thirds fit on one GPU.
+        units = max(1, int(self.gpus * GPU_UNITS + 1e-6)) if self.gpus else 0
+        return Shape(self.ranks or 0, self.cores, units, self.memory or 0, self.ranks_per_node or 0)
+
+
+class Environment(Spec):
+    """What a program finds around it."""
+
+    env: Annotated[dict[Name, Text], AfterValidator(FrozenDict)] = Field(default_factory=FrozenDict)
+    mpi: Name | None = None
+
+    @field_validator("env")
+    @classmethod
+    def _variable_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if "=" in name:
+                raise ValueError(f"{name!r} cannot be the name of a variable")
+        return env
+
+    @field_validator("mpi")
+    @classmethod
+    def _known_launcher(cls, mpi: str | None) -> str | None:
+        if mpi is not None and not _MPI.fullmatch(mpi):
+            raise ValueError(
+                f"{mpi!r} is not a launcher. Use 'mpich', 'openmpi', one of Slurm's plug-ins "
+                "'pmi2', 'pmix' and 'cray_shasta', or the path of an mpiexec"
+            )
+        return mpi

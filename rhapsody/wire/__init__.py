@@ -1,0 +1,1 @@
+"""Messages between processes: over Unix sockets inside a node, and through Ray between nodes."""

@@ -1,0 +1,29 @@
+"""The blocking end of a link, for workers and clients."""
+
+import socket
+from collections.abc import Iterator
+
+from rhapsody.messages.base import Message
+from rhapsody.wire.frames import READ_SIZE, Unframer, frame
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(None)  # whatever the user's `socket.setdefaulttimeout` is
+        self.socket = sock
+        self._unframer = Unframer()
+
+    def send(self, message: Message) -> None:
+        self.socket.sendall(frame(message), socket.MSG_NOSIGNAL)
+
+    def receive(self) -> list[Message] | None:
+        """One read's worth of messages, or None at the end of the link."""
+        try:
+            data = self.socket.recv(READ_SIZE)
+        except ConnectionError:
+            return None
+        return self._unframer.feed(data) if data else None
+
+    def __iter__(self) -> Iterator[Message]:
+        while (messages := self.receive()) is not None:
+            yield from messages

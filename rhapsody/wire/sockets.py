@@ -1,0 +1,44 @@
+"""Finding a socket of the run, on any node. All of them lie in the 0700 scratch folder."""
+
+import os
+import socket
+from contextlib import suppress
+
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import Dial
+from rhapsody.wire.frames import frame
+
+CONTROLLER = "controller"
+GATEWAY = "gateway"
+RAY = "ray"
+RELAY = "relay"
+
+
+def replica_socket(replica: int) -> str:
+    return f"replica-{replica}"
+
+
+def listen(place: Place, name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(os.path.join(place.scratch, name))
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def remove(place: Place, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(os.path.join(place.scratch, name))
+
+
+def dial(place: Place, node: str, name: str) -> socket.socket:
+    """A socket that nobody listens on gives a connection that is closed at once, wherever it is."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(os.path.join(place.scratch, name if node == place.node else RELAY))
+        if node != place.node:
+            connection.sendall(frame(Dial(node, name)), socket.MSG_NOSIGNAL)
+    except (FileNotFoundError, ConnectionError):
+        connection.close()
+        connection, other_end = socket.socketpair()
+        other_end.close()
+    return connection

@@ -1,0 +1,1 @@
+"""MPI commands and MPI functions."""

@@ -1,0 +1,126 @@
+"""Which MPI a program was linked with, and where that MPI's launcher is."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from rhapsody.errors import SpecError
+
+Env = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    library: str
+    """Matches the file name of its library."""
+    banner: str
+    """Matches what its launcher says to `--version`."""
+    plugin: str
+    """For srun's `--mpi`."""
+    wiring: tuple[str, ...]
+    """Its ranks find each other through one of these variables."""
+
+
+MPICH = Family("mpich", r"libmpi(ch)?\.so\.12|libmpich\.so", r"HYDRA|Intel", "pmi2", ("PMI_FD", "PMI_PORT"))
+OPEN_MPI = Family(
+    "openmpi", r"libmpi\.so\.[1-9]0", r"OpenRTE|Open MPI|PRRTE", "pmix", ("PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+)
+CRAY = Family("cray_shasta", r"libmpi_(cray|gnu|intel|nvidia|amd|aocc)\w*\.so", r"PALS", "cray_shasta", ())
+FAMILIES = (CRAY, MPICH, OPEN_MPI)
+
+_LAUNCHERS = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
+_ASK_MPI4PY = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(open('/proc/self/maps').read())"
+
+
+@dataclass(frozen=True)
+class Library:
+    family: Family
+    path: str
+
+
+def named(mpi: str) -> Family | None:
+    return next((family for family in FAMILIES if mpi == family.name or mpi.startswith(family.plugin)), None)
+
+
+def linked_with(argv: list[str], env: Env) -> Library | None:
+    """Looks past `env`, `bash -c` and wrapper scripts, since the wrong launcher gives serial copies and exit 0."""
+    for program in dict.fromkeys(_programs(argv, env.get("PATH"), depth=2)):
+        if library := _linked(program, os.stat(program).st_mtime_ns, env.get("LD_LIBRARY_PATH")):
+            return library
+    return None
+
+
+def of_mpi4py(env: Env) -> Library | None:
+    settings = ("LD_LIBRARY_PATH", "MPI4PY_LIBMPI", "PYTHONPATH")
+    return _of_mpi4py(tuple((name, env[name]) for name in settings if name in env))
+
+
+def of_launcher(launcher: str) -> Family | None:
+    banner = _output((launcher, "--version"))
+    return next((family for family in FAMILIES if re.search(family.banner, banner)), None)
+
+
+def find_launcher(family: Family | None, library: Library | None, env: Env) -> str:
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path(env)]
+    if library:
+        folders.insert(0, os.path.join(os.path.dirname(os.path.dirname(library.path)), "bin"))
+    for folder in folders:
+        for name in _LAUNCHERS:
+            launcher = shutil.which(name, path=folder)
+            if launcher and family in (None, of_launcher(launcher)):
+                return launcher
+    whose = f" of {family.name}" if family else ""
+    raise SpecError(
+        f"there is no mpiexec{whose} on PATH or beside {sys.executable}. "
+        "Load your MPI, install Rhapsody's `mpich` extra, or give the launcher's path as mpi="
+    )
+
+
+def _programs(texts: list[str], path: str | None, depth: int) -> Iterator[str]:
+    """The executables that the texts name, and those that the scripts among them name."""
+    for text in texts:
+        for word in dict.fromkeys([text, *re.findall(r"[\w./+-]+", re.sub(r"(?m)(^|\s)#.*", "", text))]):
+            found = shutil.which(word, path=path) or (word.endswith(".sh") and os.path.isfile(word) and word)
+            if not found or not os.access(found, os.R_OK):
+                continue
+            with open(found, "rb") as file:
+                start = file.read(1 << 16)
+            if start.startswith(b"\x7fELF"):
+                yield os.path.abspath(found)
+            elif depth and (re.match(rb"#!.*sh\b", start) or word.endswith(".sh")):
+                yield from _programs([start.decode(errors="replace")], path, depth - 1)
+
+
+@lru_cache(maxsize=1024)
+def _linked(program: str, modified: int, library_path: str | None) -> Library | None:
+    settings = (("LD_LIBRARY_PATH", library_path),) if library_path else ()
+    return _library_in(_output.__wrapped__(("ldd", program), settings), r"=> (/.*) \(0x")
+
+
+@lru_cache
+def _of_mpi4py(settings: tuple[tuple[str, str], ...]) -> Library | None:
+    return _library_in(_output((sys.executable, "-P", "-c", _ASK_MPI4PY), settings), r"(?m) (/.*)$")
+
+
+def _library_in(listing: str, pattern: str) -> Library | None:
+    for path in re.findall(pattern, listing):
+        for family in FAMILIES:
+            if re.match(family.library, os.path.basename(path)):
+                return Library(family, os.path.normpath(path))
+    return None
+
+
+@lru_cache
+def _output(argv: tuple[str, ...], settings: tuple[tuple[str, str], ...] = ()) -> str:
+    env = os.environ | dict(settings)
+    try:
+        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return os.fsdecode(done.stdout + done.stderr)

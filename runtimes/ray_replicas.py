@@ -1,0 +1,123 @@
+"""The agent's side of a model's replica, which is a Ray actor."""
+
+import asyncio
+import socket
+
+from msgspec import json
+
+from rhapsody.errors import RhapsodyError
+from rhapsody.journal import segments
+from rhapsody.messages.plugins import Host
+from rhapsody.messages.services import (
+    Applied,
+    Apply,
+    ReplicaGone,
+    ReplicaLoaded,
+    ReplicaUp,
+    SpawnActor,
+    StartReplica,
+    StopReplica,
+)
+from rhapsody.messages.values import Failure
+from rhapsody.node import family, loop
+from rhapsody.node.enforce import slot_variables
+from rhapsody.runtimes.runner import START_SECONDS
+from rhapsody.serving.replica import DRAIN_SECONDS
+from rhapsody.wire import sockets
+from rhapsody.wire.channel import Channel, Listener
+
+
+class RayReplica:
+    def __init__(self, host: Host, start: StartReplica) -> None:
+        self._host, self._start = host, start
+        self._log = segments.service_log(host.place.run_dir, start.plan.name, start.replica)
+        self._listener = Listener.at(
+            host.place, f"{sockets.replica_socket(start.replica)}-agent", self._accept
+        )
+        self._ray: Channel | None = None
+        self._replica: Channel | None = None
+        self._pid = 0
+        self._loaded = self._ending = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._launching = loop.spawn(self._launch())
+
+    def apply(self, apply: Apply) -> None:
+        if self._replica:
+            self._replica.send(apply)
+
+    def stop(self) -> None:
+        stopped = Failure("unavailable", "was stopped")
+        if self._loaded and self._replica:
+            self._replica.send(StopReplica(self._host.place.node, self._start.replica))
+            self._end_in(DRAIN_SECONDS, stopped)
+        else:
+            self._end(stopped)
+
+    async def _launch(self) -> None:
+        place = self._host.place
+        try:
+            await self._host.start_ray()
+        except RhapsodyError as error:
+            self._end(Failure("launch", f"could not start: {error}", _tail(segments.run_log(place.run_dir))))
+            return
+        self._end_in(START_SECONDS, Failure("timeout", f"got no process from Ray within {START_SECONDS} s"))
+        self._ray = Channel(sockets.dial(place, place.node, sockets.RAY), lambda *_: None, self._on_death)
+        arguments = [json.encode(place).decode(), str(self._start.replica)]
+        env = slot_variables(self._start.slot, self._start.plan.env)
+        self._ray.send(SpawnActor("rhapsody.runtimes.replica_main:main", arguments, env))
+
+    def _accept(self, sock: socket.socket) -> None:
+        self._listener.close()
+        self._replica = Channel(sock, self._on_messages, self._on_death)
+        self._replica.send(self._start)
+
+    def _on_messages(
+        self, _: Channel, messages: list[ReplicaUp | ReplicaLoaded | Applied | ReplicaGone]
+    ) -> None:
+        for message in messages:
+            if isinstance(message, ReplicaUp):
+                self._pid, seconds = message.pid, self._start.plan.start_timeout
+                late = f"was not ready on {self._host.place.node} within its start_timeout of {seconds:g} s"
+                self._end_in(seconds, Failure("timeout", late))
+            elif isinstance(message, ReplicaGone):
+                self._end(message.failure)
+            elif not self._ending:
+                if isinstance(message, ReplicaLoaded):
+                    self._loaded = True
+                    self._cancel_timer()
+                self._host.tell(message)
+
+    def _on_death(self, _: Channel) -> None:
+        if self._replica:
+            self._replica.drain()
+        self._end(Failure("signal", f"died on {self._host.place.node}"))
+
+    def _end_in(self, seconds: float, failure: Failure) -> None:
+        self._cancel_timer()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._end, failure)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _end(self, failure: Failure) -> None:
+        if not self._ending:
+            self._ending = True
+            self._cancel_timer()
+            self._launching.cancel()
+            self._listener.close()
+            loop.spawn(self._clear_away(failure))
+
+    async def _clear_away(self, failure: Failure) -> None:
+        if self._pid:
+            await asyncio.to_thread(family.end_family, self._pid, grace=0)
+        for channel in filter(None, (self._ray, self._replica)):
+            channel.close()
+        sockets.remove(self._host.place, sockets.replica_socket(self._start.replica))
+        failure.detail = failure.detail or _tail(self._log)
+        self._host.tell(ReplicaGone(self._start.replica, failure))
+
+
+def _tail(log: object) -> str:
+    lines = segments.last_lines(segments.tail(str(log)))
+    return lines and f"The end of {log}:\n{lines}"

@@ -1,0 +1,66 @@
+"""What a Slurm job holds."""
+
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.slurm.hostlist import expand_counts, expand_hosts
+
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    cpus: dict[str, int]
+    """Slurm's CPUs on each node, which may be hardware threads."""
+    memory: dict[str, int]
+    """Bytes on each node, or 0 for all that it has."""
+
+
+def job_id(env: Mapping[str, str]) -> str | None:
+    """A session inside a task has that task's grant, not the job."""
+    return None if "RHAPSODY_NODE" in env else env.get("SLURM_JOB_ID")
+
+
+def read_job(env: Mapping[str, str]) -> Job | None:
+    job = job_id(env)
+    # A shell that ssh opened on a job's node has the id and nothing else.
+    if job is None or "SLURM_JOB_NODELIST" not in env:
+        return None
+    if int(env.get("SLURM_HET_SIZE", 1)) > 1:
+        raise SpecError(f"job {job} is heterogeneous, which Rhapsody does not support. Ask for one component")
+    nodelist, counts = env["SLURM_JOB_NODELIST"], env.get("SLURM_JOB_CPUS_PER_NODE", "")
+    hosts, cpus = expand_hosts(nodelist), expand_counts(counts)
+    if len(hosts) != len(cpus):
+        raise SpecError(
+            f"SLURM_JOB_CPUS_PER_NODE={counts!r} describes {len(cpus)} nodes, "
+            f"but SLURM_JOB_NODELIST={nodelist!r} has {len(hosts)}"
+        )
+    per_node, per_cpu = int(env.get("SLURM_MEM_PER_NODE", 0)), int(env.get("SLURM_MEM_PER_CPU", 0))
+    by_host = dict(zip(hosts, cpus, strict=True))
+    return Job(job, by_host, {host: (per_node or per_cpu * count) * _MIB for host, count in by_host.items()})
+
+
+def ask_gpus(job: Job) -> dict[str, int]:
+    """The job's variables describe its first node's GPUs alone, so this asks Slurm's controller, once."""
+    command = ["scontrol", "--details", "show", "job", job.id]
+    try:
+        shown = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RhapsodyError(f"cannot ask Slurm about job {job.id}: {error}") from None
+    if shown.returncode:
+        raise RhapsodyError(f"cannot ask Slurm about job {job.id}: {shown.stderr.strip()}")
+    return dict.fromkeys(job.cpus, 0) | parse_gpus(shown.stdout, job.id)
+
+
+def parse_gpus(shown: str, job: str) -> dict[str, int]:
+    gpus = {}
+    # The id of an array's last task is also the whole array's, so other tasks may be listed too.
+    ours = [record for record in re.split(r"(?m)^(?=JobId=)", shown) if record.startswith(f"JobId={job} ")]
+    for nodes, gres in re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", "".join(ours)):
+        count = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=\(|,|$)", gres)))
+        gpus |= dict.fromkeys(expand_hosts(nodes), count)
+    return gpus
