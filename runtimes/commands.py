@@ -49,5 +49,5 @@ def _end_leftovers() -> None:
                 leftovers = family.descendants(os.getpid())
                 # A moment's patience, for a `tee` in a process substitution that is still writing.
                 family.wait(leftovers, 0.2)
-                family.send(leftovers, signal.SIGKILL)
+                family.end(leftovers, signal.SIGKILL)
                 family.wait(leftovers, family.GRACE_SECONDS)

@@ -71,7 +71,7 @@ class Executor:
         try:
             # The results first: they can hold older copies of the classes that the snapshots restore.
             results = [pickling.load_value(result, place.run_dir) for result in attempt.results]
-            function = code and self._restorer.restore(code)
+            function = self._restorer.restore(code) if code else None
             args, kwargs = pickling.loads(segments.read(place.run_dir, attempt.arguments), results)
         except (Exception, SystemExit) as error:
             return failures.mishap("serialization", f"could not be loaded on {place.node}", error)

@@ -31,9 +31,7 @@ class RayReplica:
     def __init__(self, host: Host, start: StartReplica) -> None:
         self._host, self._start = host, start
         self._log = segments.service_log(host.place.run_dir, start.plan.name, start.replica)
-        self._listener = Listener.at(
-            host.place, f"{sockets.replica_socket(start.replica)}-agent", self._accept
-        )
+        self._listener = Listener.at(host.place, f"{sockets.replica_socket(start.replica)}-agent", self._accept)
         self._ray: Channel | None = None
         self._replica: Channel | None = None
         self._pid = 0
@@ -71,9 +69,7 @@ class RayReplica:
         self._replica = Channel(sock, self._on_messages, self._on_death)
         self._replica.send(self._start)
 
-    def _on_messages(
-        self, _: Channel, messages: list[ReplicaUp | ReplicaLoaded | Applied | ReplicaGone]
-    ) -> None:
+    def _on_messages(self, _: Channel, messages: list[ReplicaUp | ReplicaLoaded | Applied | ReplicaGone]) -> None:
         for message in messages:
             if isinstance(message, ReplicaUp):
                 self._pid, seconds = message.pid, self._start.plan.start_timeout

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections import deque
+from collections.abc import Hashable
 from itertools import groupby, islice, repeat
 from typing import Any
 
@@ -48,6 +49,10 @@ class ProcessRunner:
             START_SECONDS, self._end, Failure("launch", f"did not start within {START_SECONDS} s")
         )
         self._captures = [Capture(host, stream, self._printer, self._on_output) for stream in _STREAMS]
+
+    @staticmethod
+    def flavour(run: Run) -> Hashable:
+        raise NotImplementedError
 
     def run(self, run: Run) -> None:
         self._pending.extend(zip(run.attempts, repeat(run)))
@@ -126,9 +131,7 @@ class ProcessRunner:
                 (segments.tail(path) if path else b"") + capture.tail
                 for path, capture in zip(paths, self._captures, strict=True)
             )
-            outcome.failure = _explained(
-                outcome.failure, out if paths[0] != paths[1] or not paths[0] else b"", err
-            )
+            outcome.failure = _explained(outcome.failure, out if paths[0] != paths[1] or not paths[0] else b"", err)
         stored = [capture.finish() for capture in self._captures]
         if isinstance(outcome.value, Exited):
             outcome.value.stdout, outcome.value.stderr = paths[0] or stored[0], paths[1] or stored[1]
@@ -143,9 +146,7 @@ class ProcessRunner:
             self._cancel_timer()
             self._timed, self._began = first, time.time()
             if first and (timeout := self._pending[0][1].template.timeout):
-                verdict = Failure(
-                    "timeout", f"ran past its timeout of {timeout:g} s on {self._host.place.node}"
-                )
+                verdict = Failure("timeout", f"ran past its timeout of {timeout:g} s on {self._host.place.node}")
                 self._timer = self._loop.call_later(timeout, self._interrupt, first.task, verdict)
 
     def _cancel_timer(self) -> None:
@@ -215,9 +216,7 @@ def _explained(failure: Failure, stdout: bytes, stderr: bytes) -> Failure:
     if failure.reason in ("exit", "signal") and (found := first_failure(stderr)):
         # A launcher's own exit code is often that of a rank that it killed.
         where, cause = found
-        failure = (
-            failures.ended(cause, where) if isinstance(cause, int) else Failure("launch", f"{cause} {where}")
-        )
+        failure = failures.ended(cause, where) if isinstance(cause, int) else Failure("launch", f"{cause} {where}")
     parts = [
         ("The end of stdout:", segments.last_lines(stdout, 5)),
         ("The end of stderr:", segments.last_lines(stderr)),

@@ -70,7 +70,7 @@ class CommandWorker(ProcessRunner):
         os.close(self._tickets)
 
     def _on_output(self, capture: Capture) -> None:
-        """A worker reports an attempt only when the pipes are empty, so what they hold is the first unreported one's."""
+        """A worker reports an attempt only when the pipes are empty, so they hold the first unreported one's."""
         if self._output_waits[capture].poll(0):
             self._catch_up()
             capture.read()

@@ -57,7 +57,7 @@ def ask_gpus(job: Job) -> dict[str, int]:
 
 
 def parse_gpus(shown: str, job: str) -> dict[str, int]:
-    gpus = {}
+    gpus: dict[str, int] = {}
     # The id of an array's last task is also the whole array's, so other tasks may be listed too.
     ours = [record for record in re.split(r"(?m)^(?=JobId=)", shown) if record.startswith(f"JobId={job} ")]
     for nodes, gres in re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", "".join(ours)):

@@ -32,9 +32,7 @@ def _model(scratch: Path) -> Iterator[Any]:
     os.environ.update(RAY_SERVE_THROUGHPUT_OPTIMIZED="1", RAY_SERVE_ENABLE_DIRECT_INGRESS="0")
     from ray import serve
 
-    @serve.deployment(
-        num_replicas=WORKERS, max_ongoing_requests=IN_FLIGHT, logging_config={"enable_access_log": False}
-    )
+    @serve.deployment(num_replicas=WORKERS, max_ongoing_requests=IN_FLIGHT, logging_config={"enable_access_log": False})
     class Replica:
         def __init__(self) -> None:
             self.model = Echo()

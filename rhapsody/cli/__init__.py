@@ -34,9 +34,7 @@ def _bad_input_exits_2() -> Iterator[None]:
 @app.command()
 def run(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python script that opens a Session.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ARG...]", help="The script's own.")
-    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARG...]", help="The script's own.")] = None,
     run_dir: Annotated[Path | None, typer.Option(help="Where to keep the run.")] = None,
     cores: Annotated[int | None, typer.Option(min=1, help="Use this machine, with this many cores.")] = None,
 ) -> None:
@@ -47,9 +45,7 @@ def run(
 
 
 @app.command()
-def status(
-    run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show the tasks and services of a run, live or finished."""
     from rhapsody.cli.status import show_status
 
@@ -60,9 +56,7 @@ def status(
 @app.command()
 def logs(
     run_dir: RunDir,
-    task: Annotated[
-        str, typer.Argument(metavar="TASK", help="A task's id, or the name of tasks or a service.")
-    ],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="A task's id, or the name of tasks or a service.")],
 ) -> None:
     """Show what a task or service has printed so far."""
     from rhapsody.cli.logs import show_logs

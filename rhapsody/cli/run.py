@@ -12,9 +12,7 @@ from rhapsody.errors import SpecError
 def run_script(script: Path, arguments: list[str], run_dir: Path | None, cores: int | None) -> int:
     """Runs the script as `python` would, and gives the exit code."""
     if not script.is_file():
-        print(
-            f"rhapsody: {script} {'is not a file' if script.exists() else 'does not exist'}", file=sys.stderr
-        )
+        print(f"rhapsody: {script} {'is not a file' if script.exists() else 'does not exist'}", file=sys.stderr)
         return 2
     if run_dir:
         os.environ["RHAPSODY_RUN_DIR"] = str(run_dir.expanduser().absolute())

@@ -60,9 +60,7 @@ def _status(history: History) -> dict[str, Any]:
 
 def _lines(status: dict[str, Any], history: History) -> list[str]:
     cause = f" ({status['cause']})" if status["cause"] else ""
-    lines = [
-        f"{status['script'] or 'The run'}: {status['state']}{cause} on {count(len(status['nodes']), 'node')}"
-    ]
+    lines = [f"{status['script'] or 'The run'}: {status['state']}{cause} on {count(len(status['nodes']), 'node')}"]
     if history.progress:
         lines[0] += f", {describe_use(history.progress)}"
     lines.append(describe_tasks(status["tasks"]))

@@ -25,9 +25,7 @@ def missing_executable(program: str, path: str | None, folder: str) -> Failure |
         full = os.path.join(folder, program)
         if shutil.which(full):
             return None
-        cause = (
-            f"{os.path.normpath(full)} {'is not executable' if os.path.exists(full) else 'does not exist'}"
-        )
+        cause = f"{os.path.normpath(full)} {'is not executable' if os.path.exists(full) else 'does not exist'}"
     elif shutil.which(program, path=os.pathsep.join(os.path.join(folder, entry) for entry in _entries(path))):
         return None
     elif " " in program:

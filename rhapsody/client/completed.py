@@ -27,7 +27,5 @@ class Completed:
         return f"Completed(returncode={self.returncode}, workdir={str(self.workdir)!r})"
 
     def _read(self, where: Stored | str | None) -> str:
-        data = (
-            Path(where).read_bytes() if isinstance(where, str) else segments.read(self._run_dir, where or b"")
-        )
+        data = Path(where).read_bytes() if isinstance(where, str) else segments.read(self._run_dir, where or b"")
         return data.decode(errors="replace")

@@ -185,9 +185,7 @@ def _names(code: CodeType) -> _Names:
     def operands(*operations: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.argval for step in instructions if step.opname in operations))
 
-    rebound = operands("STORE_GLOBAL", "DELETE_GLOBAL") or set(operands("STORE_DEREF")) & set(
-        code.co_freevars
-    )
+    rebound = operands("STORE_GLOBAL", "DELETE_GLOBAL") or set(operands("STORE_DEREF")) & set(code.co_freevars)
     return _Names(
         globals=operands("LOAD_GLOBAL", "LOAD_NAME"),
         attributes=frozenset(operands("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")),

@@ -68,7 +68,7 @@ def is_importable(definition: Any) -> bool:
     try:
         found = attrgetter(definition.__qualname__)(sys.modules[definition.__module__])
     except (AttributeError, KeyError):
-        return definition.__module__ == "builtins"
+        return bool(definition.__module__ == "builtins")
     decorated = isinstance(definition, FunctionType) and is_decorated(definition)
     return definition.__module__ != "__main__" and (found is definition or decorated)
 

@@ -46,9 +46,7 @@ def raised(error: BaseException, place: Place) -> Failure:
         pickle.loads(pickled)
         blob = segments.to_blob(place.run_dir, place.node, pickled)
     except Exception as cause:
-        return Failure(
-            "serialization", f"raised {summary(error)}, which cannot be pickled: {summary(cause)}", text
-        )
+        return Failure("serialization", f"raised {summary(error)}, which cannot be pickled: {summary(cause)}", text)
     return Failure("raised", f"raised {summary(error)}", text, exception=blob)
 
 

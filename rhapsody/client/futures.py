@@ -57,9 +57,7 @@ class Unretrieved:
         if errors:
             subject, error = errors[0]
             more = f", nor {len(errors) - 1} more" if len(errors) > 1 else ""
-            error.add_note(
-                f"Raised on leaving the session: nobody retrieved this failure of {subject}{more}."
-            )
+            error.add_note(f"Raised on leaving the session: nobody retrieved this failure of {subject}{more}.")
             raise error
 
 
@@ -82,9 +80,7 @@ class Callbacks:
 
     def wait(self) -> None:
         with self._changed:
-            self._changed.wait_for(
-                lambda: self.finished == self.queued or threading.current_thread() is self.thread
-            )
+            self._changed.wait_for(lambda: self.finished == self.queued or threading.current_thread() is self.thread)
 
     def close(self) -> None:
         self._queue.put(None)
@@ -94,9 +90,7 @@ class Callbacks:
             try:
                 entry[0](entry[1])
             except BaseException:
-                logging.getLogger("concurrent.futures").exception(
-                    "exception calling callback for %r", entry[1]
-                )
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", entry[1])
             del entry
             with self._changed:
                 self.finished += 1
@@ -189,17 +183,11 @@ class Future(concurrent.futures.Future[Any]):
         value = self.recorded
         assert value is not None
         try:
-            return (
-                pickling.loads(value)
-                if type(value) is bytes
-                else pickling.load_value(value, self.source.run_dir)
-            )
+            return pickling.loads(value) if type(value) is bytes else pickling.load_value(value, self.source.run_dir)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 raise
-            text = (
-                f"{self.subject()} returned a value that cannot be unpickled here: {failures.summary(error)}"
-            )
+            text = f"{self.subject()} returned a value that cannot be unpickled here: {failures.summary(error)}"
             raise TaskFailed(text, "serialization") from error
 
     def _invoke_callbacks(self) -> None:

@@ -59,9 +59,7 @@ class Snapshots:
             self._latest[function] = snapshot
         return snapshot
 
-    def of_arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Blob, bytes, list[Future[Any]]]:
+    def of_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Blob, bytes, list[Future[Any]]]:
         """The pickle, what it adds to the task's key, and the futures whose results it lacks."""
         futures: list[Future[Any]] = []
         if ATOMS.issuperset(map(type, args)) and (not kwargs or ATOMS.issuperset(map(type, kwargs.values()))):

@@ -54,9 +54,7 @@ class Allocation:
                 )
         gpus = None if job is None else ask_gpus(job) if self.others else {name: len(found.gpus)}
         self.place = Place(launch.run_dir, launch.scratch, name, name, gpus)
-        self.ray = (
-            RayDaemon(self.place, own_address(self.others[0])) if self.others else RayDaemon(self.place)
-        )
+        self.ray = RayDaemon(self.place, own_address(self.others[0])) if self.others else RayDaemon(self.place)
         self._joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def bring_up(self, on_node_ended: Callable[[str, str], None]) -> list[NodeInfo]:
@@ -65,20 +63,14 @@ class Allocation:
             gpus = self.place.slurm_gpus or {}
             # A step asks for the same GPUs on each of its nodes.
             for amount in {gpus[node] for node in self.others}:
-                self._start_step(
-                    [node for node in self.others if gpus[node] == amount], amount, join, on_node_ended
-                )
+                self._start_step([node for node in self.others if gpus[node] == amount], amount, join, on_node_ended)
             try:
                 await asyncio.wait_for(self._joined, JOIN_SECONDS)
             except TimeoutError:
                 late = ", ".join(node for node in self.others if node not in self.nodes)
                 raise RhapsodyError(f"{late} did not come up within {JOIN_SECONDS} s") from None
         head = self.nodes.get(self.place.head)
-        if (
-            head
-            and len(head.cores) > 2
-            and sum(len(node.cores) for node in self.nodes.values()) > LARGE_CORES
-        ):
+        if head and len(head.cores) > 2 and sum(len(node.cores) for node in self.nodes.values()) > LARGE_CORES:
             self.nodes[head.name] = replace(head, cores=head.cores[2:])
         return [self.nodes[name] for name in (self._job.cpus if self._job else self.nodes)]
 
@@ -87,9 +79,7 @@ class Allocation:
         if all(name in self.nodes for name in self.others) and not self._joined.done():
             self._joined.set_result(None)
 
-    def _start_step(
-        self, nodes: list[str], gpus: int, join: Join, on_node_ended: Callable[[str, str], None]
-    ) -> None:
+    def _start_step(self, nodes: list[str], gpus: int, join: Join, on_node_ended: Callable[[str, str], None]) -> None:
         def ended(node: str, cause: str) -> None:
             if self._joined.done():
                 on_node_ended(node, cause)

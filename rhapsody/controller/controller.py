@@ -43,9 +43,7 @@ class Controller:
     async def run(self, script: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
         self._ended = loop.until_ended()
-        self._script = Channel(
-            script, self._on_messages, lambda _: loop.end(self._ended, "the script was killed")
-        )
+        self._script = Channel(script, self._on_messages, lambda _: loop.end(self._ended, "the script was killed"))
         try:
             self._recorder = Recorder(Path(self._launch.run_dir))
             loop.spawn(self._start())
@@ -54,9 +52,7 @@ class Controller:
             if not isinstance(error, RhapsodyError):
                 traceback.print_exc()
             cause = str(error) if isinstance(error, RhapsodyError) else failures.summary(error)
-            self._script.send(
-                control.Aborted(Failure("unfit" if isinstance(error, SpecError) else "shutdown", cause))
-            )
+            self._script.send(control.Aborted(Failure("unfit" if isinstance(error, SpecError) else "shutdown", cause)))
             if self._core and not isinstance(error, OSError):
                 self._finish(cause)
         finally:

@@ -154,9 +154,7 @@ class Core:
         for lease in list(self.scheduler.leases.values()):
             if lease.node == event.node:
                 running = lease.running
-                lost = Outcome(
-                    running.submission.task, running.attempts, event.node, failure=self._loss(event)
-                )
+                lost = Outcome(running.submission.task, running.attempts, event.node, failure=self._loss(event))
                 yield from self.on_report(Report(lease.id, [lost], list(lease.tasks)[1:]), now)
             elif any(slot.node == event.node for slot in lease.grant):
                 # Its ranks on other nodes are still alive, and keep their cores until they are not.

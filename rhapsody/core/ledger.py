@@ -122,9 +122,7 @@ class Ledger:
             return ()
         each = min(shape.gpu_units, GPU_UNITS)
         # The fullest first, so that fractions leave whole GPUs free.
-        fitting = sorted(
-            (gpu for gpu, free in account.gpus.items() if free >= each), key=account.gpus.__getitem__
-        )
+        fitting = sorted((gpu for gpu, free in account.gpus.items() if free >= each), key=account.gpus.__getitem__)
         return tuple(fitting[: shape.gpu_units // each])
 
     def _with_free_cores(self, least: int, fullest_first: bool) -> Iterator[Account]:

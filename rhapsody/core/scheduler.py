@@ -83,8 +83,10 @@ class Scheduler:
         shape = lease.template.shape
         if lease.tasks and not lease.sealed and 2 * len(lease.tasks) <= self._window(lease):
             self._hungry.setdefault(shape, {})[lease.id] = lease
-        elif shape in self._hungry and self._hungry[shape].pop(lease.id, None) and not self._hungry[shape]:
-            del self._hungry[shape]
+        elif lease.id in self._hungry.get(shape, ()):
+            del self._hungry[shape][lease.id]
+            if not self._hungry[shape]:
+                del self._hungry[shape]
         if not lease.tasks:
             del self.leases[lease.id]
             self._ledger.release(shape, lease.grant)

@@ -225,9 +225,7 @@ class Supervisor:
         for fitting in range(more):
             if not capacity.keep(plan.name, plan.shape, None):
                 each = describe(plan.shape)
-                return Failure(
-                    "unfit", f"asks for {more} new replicas of {each}, but there is room for {fitting}"
-                )
+                return Failure("unfit", f"asks for {more} new replicas of {each}, but there is room for {fitting}")
         return None
 
     def _scale(self, service: ServiceState, question: Scale) -> Iterator[Message]:

@@ -71,7 +71,7 @@ class Tasks:
         """Tasks from the front of the queue, as long as they share one template."""
         queue = self.queues[shape]
         template = self.first(shape).template
-        taken = []
+        taken: list[TaskState] = []
         for task in queue.values():
             if task.template is not template or len(taken) == most:
                 break

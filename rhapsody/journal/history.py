@@ -59,9 +59,7 @@ class History:
         match record:
             case Outcome(task=task_id, failure=failure):
                 task = self.tasks[task_id]
-                task.state = (
-                    "done" if not failure else "cancelled" if failure.reason == "cancelled" else "failed"
-                )
+                task.state = "done" if not failure else "cancelled" if failure.reason == "cancelled" else "failed"
                 task.attempts, task.node = record.attempt or task.attempts, record.node or task.node
                 task.failure = failure
             case records.Submitted():

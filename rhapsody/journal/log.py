@@ -44,9 +44,7 @@ def _scan(path: Path) -> Iterator[tuple[int, bytes]]:
             raise SpecError(f"{path} is not a Rhapsody journal")
         if first_line != _FIRST_LINE:
             found = first_line.removeprefix(_MAGIC).decode(errors="replace").strip()
-            raise SpecError(
-                f"{path} has format version {found}, and this Rhapsody reads {VERSION}. Upgrade it"
-            )
+            raise SpecError(f"{path} has format version {found}, and this Rhapsody reads {VERSION}. Upgrade it")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             offset = len(first_line)
             while offset + _HEADER.size <= len(data):

@@ -37,8 +37,7 @@ def claim(run_dir: Path) -> None:
             file.write(msgspec.json.encode(_this_process()))
     except FileExistsError:
         raise SpecError(
-            f"{run_dir} is in use by {live_owner(run_dir) or 'another run'}. "
-            "Wait for it, or use another run directory"
+            f"{run_dir} is in use by {live_owner(run_dir) or 'another run'}. Wait for it, or use another run directory"
         ) from None
 
 

@@ -74,6 +74,4 @@ class RunEnded(Message):
     cause: str
 
 
-Record = (
-    RunStarted | Submitted | Started | Printed | Retried | Outcome | Fulfil | Progress | NodeLost | RunEnded
-)
+Record = RunStarted | Submitted | Started | Printed | Retried | Outcome | Fulfil | Progress | NodeLost | RunEnded

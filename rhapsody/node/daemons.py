@@ -104,9 +104,7 @@ class RayDaemon:
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         env |= _RAY_SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(token_path)}
         if self._arguments[1] == "127.0.0.1":
-            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
-                "0"  # else Ray looks for its address on the way to 8.8.8.8
-            )
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # else Ray looks for its address on the way to 8.8.8.8
 
         def on_up(channel: Channel, messages: list[RayUp]) -> None:
             address.set_result(messages[0].address)

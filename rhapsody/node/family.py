@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import psutil
 
+from rhapsody.node import shared_memory
+
 GRACE_SECONDS = 2.0
 SRUN_GRACE_SECONDS = 10.0
 
@@ -15,14 +17,14 @@ SRUN_GRACE_SECONDS = 10.0
 def end_family(leader: int, grace: float = GRACE_SECONDS) -> None:
     """Returns when a session leader, its session and its descendants are gone. SIGTERM comes first."""
     members = _family(leader)
-    send(members, signal.SIGTERM)
+    end(members, signal.SIGTERM)
     wait(members, grace)
     # Killing srun would say nothing about its ranks, so it gets longer to end them.
     wait([member for member in members if is_srun(member)], SRUN_GRACE_SECONDS)
     for _ in range(10):
         if not (members := alive({*members, *_family(leader)})):
             return
-        send(members, signal.SIGKILL)
+        end(members, signal.SIGKILL)
         wait(members, 1)
 
 
@@ -40,10 +42,12 @@ def is_srun(process: psutil.Process, option: str | None = None) -> bool:
         return False
 
 
-def send(processes: Collection[psutil.Process], signum: int) -> None:
+def end(processes: Collection[psutil.Process], signum: int) -> None:
     for process in processes:
+        segments = shared_memory.held_by(process.pid)
         with suppress(psutil.Error):
             process.send_signal(signum)
+            shared_memory.remove(segments)
 
 
 def wait(processes: Collection[psutil.Process], seconds: float) -> None:
@@ -57,9 +61,7 @@ def alive(processes: Collection[psutil.Process]) -> list[psutil.Process]:
     found = []
     for process in processes:
         with suppress(psutil.Error):
-            if process.is_running() and (
-                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-            ):
+            if process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
                 found.append(process)
     return found
 

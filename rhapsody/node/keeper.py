@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from rhapsody.node import family, linux
+from rhapsody.node import family, linux, shared_memory
 from rhapsody.slurm.srun import NODE_STEP
 
 HEARTBEAT_SECONDS = 5
@@ -20,7 +20,7 @@ _LAST_WORDS_SECONDS = 8
 
 
 def keep(main: Callable[[], None], scratch: str, lifeline: int) -> str:
-    """Runs `main` in a child until it ends, or `lifeline` ends or falls silent. Returns what went wrong, if anything."""
+    """Runs `main` in a child until it ends, or `lifeline` ends or falls silent. Tells what went wrong."""
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.mkdir(scratch, 0o700)
@@ -34,22 +34,27 @@ def keep(main: Callable[[], None], scratch: str, lifeline: int) -> str:
 
 def sweep(scratch: str) -> None:
     # First, since Slurm may kill this process at any moment once the job is ending.
-    shutil.rmtree(scratch, ignore_errors=True)
+    _remove(scratch)
     processes = family.descendants(os.getpid())
     steps = [process for process in processes if family.is_srun(process)]
     node_steps = [step for step in steps if family.is_srun(step, NODE_STEP)]
     # SIGKILL to srun would leave its ranks running, and any signal would cut short the other nodes' keepers.
-    family.send(set(steps) - set(node_steps), signal.SIGTERM)
-    family.send(set(processes) - set(steps), signal.SIGKILL)
+    family.end(set(steps) - set(node_steps), signal.SIGTERM)
+    family.end(set(processes) - set(steps), signal.SIGKILL)
     family.wait(node_steps, 6)
-    family.send(node_steps, signal.SIGTERM)
+    family.end(node_steps, signal.SIGTERM)
     family.wait(steps, 5)
     for _ in range(10):
         if not (processes := family.descendants(os.getpid())):
             break
-        family.send(processes, signal.SIGKILL)
+        family.end(processes, signal.SIGKILL)
         family.wait(processes, 1)
     _reap()
+    _remove(scratch)
+
+
+def _remove(scratch: str) -> None:
+    shared_memory.remove_noted(scratch)
     shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -87,7 +92,7 @@ def _watch(child: int, scratch: str, lifeline: int) -> str:
             poller.unregister(lifeline)
             told_to_end = True
         if (told_to_end or os.getppid() != parent) and deadline is None:
-            shutil.rmtree(scratch, ignore_errors=True)
+            _remove(scratch)
             os.kill(child, signal.SIGTERM)
             deadline = time.monotonic() + _LAST_WORDS_SECONDS
         if silent > SILENCE_SECONDS:
@@ -95,13 +100,7 @@ def _watch(child: int, scratch: str, lifeline: int) -> str:
         if deadline and time.monotonic() > deadline:
             return "did not end when it was told to"
     code = os.waitstatus_to_exitcode(status)
-    return (
-        f"was killed by {signal.Signals(-code).name}"
-        if code < 0
-        else f"exited with code {code}"
-        if code
-        else ""
-    )
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}" if code else ""
 
 
 def _reap() -> dict[int, int]:

@@ -35,9 +35,7 @@ def resize(node: NodeInfo, cores: int | None, gpus: int | None, memory: int | No
     if gpus is not None and gpus > len(node.gpus):
         ids, mask = tuple(map(str, range(gpus))), "CUDA_VISIBLE_DEVICES"
     real = physical_cores(os.sched_getaffinity(0))
-    return NodeInfo(
-        node.name, tuple(_wrap(real, cores)) if cores else node.cores, ids, memory or node.memory, mask
-    )
+    return NodeInfo(node.name, tuple(_wrap(real, cores)) if cores else node.cores, ids, memory or node.memory, mask)
 
 
 def physical_cores(cpus: set[int]) -> Cores:
@@ -69,9 +67,7 @@ def memory_limits() -> Iterator[int]:
 def find_gpus(env: Mapping[str, str]) -> tuple[str, tuple[str, ...]]:
     """The variable that selects devices, and their ids. An empty mask means none."""
     masks = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
-    if os.path.exists(
-        "/dev/kfd"
-    ):  # Slurm may set every vendor's mask, and only the driver tells which counts
+    if os.path.exists("/dev/kfd"):  # Slurm may set every vendor's mask, and only the driver tells which counts
         masks.insert(0, "ROCR_VISIBLE_DEVICES")
     for mask in masks:
         if mask in env:

@@ -27,7 +27,7 @@ _OBJECT_STORE_BYTES = 256 << 20
 
 class _QuietNode(Node):
     def start_api_server(self, *args: Any, **kwargs: Any) -> None:
-        """Even with the dashboard and usage reports off, it would ask cloud metadata addresses and take a fixed port."""
+        """Even with the dashboard and usage reports off, it asks cloud metadata addresses and takes a fixed port."""
 
 
 class Replica:
@@ -50,7 +50,7 @@ def start_node(place: Place, ip: str, head_address: str) -> Node:
         max_worker_port=0,
         dashboard_agent_listen_port=0,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         temp_dir=os.path.join(place.scratch, "r"),  # short, since Ray adds 70 characters for its sockets
     )
@@ -92,7 +92,7 @@ def _serve_actor(place: Place, sock: socket.socket) -> None:
         while actors:
             ray.kill(actors.pop())
 
-    channel = Channel(sock, lambda _, requests: loop.spawn(run(requests[0])) and None, on_close)
+    channel = Channel(sock, lambda _, requests: loop.spawn(run(requests[0])), on_close)
 
 
 async def serve(node: Node, place: Place, across_nodes: bool, agent_fd: int) -> None:
@@ -101,14 +101,12 @@ async def serve(node: Node, place: Place, across_nodes: bool, agent_fd: int) -> 
         sockets.remove(place, name)  # a predecessor's
     relay = None
     if across_nodes:
-        relay = _actor(Relay, place, name=relay_name(place.node), max_concurrency=100_000).remote(
-            json.encode(place)
-        )
+        relay = _actor(Relay, place, name=relay_name(place.node), max_concurrency=100_000).remote(json.encode(place))
         await relay.open.remote()
     Listener.at(place, sockets.RAY, lambda sock: _serve_actor(place, sock))
     agent = Channel(socket.socket(fileno=agent_fd), lambda *_: None, lambda _: loop.end(ended, ""))
     agent.send(RayUp(node.address))
-    while not (dead := node.dead_processes()):
+    while not (dead := node.dead_processes()):  # type: ignore[no-untyped-call]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(ended), 1)
             return

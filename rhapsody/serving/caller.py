@@ -83,9 +83,7 @@ class Caller:
         try:
             future.input = pickling.dumps(value, needs, snapshot=True)
         except Exception as error:
-            raise SpecError(
-                f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}"
-            ) from error
+            raise SpecError(f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}") from error
         call = next(self._ids)
         self.pending[call] = future
         if needs:
@@ -160,9 +158,7 @@ class Caller:
             self._gateway = None
             for call, future in list(self.pending.items()):
                 if future.resent or self._closed:
-                    self._refuse(
-                        call, Failure("unavailable", "is out of reach: the run or its gateway has ended")
-                    )
+                    self._refuse(call, Failure("unavailable", "is out of reach: the run or its gateway has ended"))
                 elif future.sent:
                     future.resent = True
                     self._send(call, future)
@@ -187,5 +183,5 @@ def fill(pickled: bytes, needs: list[concurrent.futures.Future[Any]], run_dir: s
 
 
 def _pack(items: list[tuple[Target, tuple[int, bytes]]]) -> Iterator[Calls]:
-    for target, calls in groupby(items, itemgetter(0)):
-        yield Calls(*target, [call for _, call in calls])
+    for (service, generation), calls in groupby(items, itemgetter(0)):
+        yield Calls(service, generation, [call for _, call in calls])

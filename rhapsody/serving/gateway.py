@@ -118,12 +118,8 @@ class _Service:
 
     def _connect(self, replica_id: int) -> _Replica:
         if replica_id not in self._replicas:
-            sock = sockets.dial(
-                self._place, self.routes.replicas[replica_id], sockets.replica_socket(replica_id)
-            )
-            channel = Channel(
-                sock, lambda _, done: self._on_done(replica, done), lambda _: self._on_gone(replica)
-            )
+            sock = sockets.dial(self._place, self.routes.replicas[replica_id], sockets.replica_socket(replica_id))
+            channel = Channel(sock, lambda _, done: self._on_done(replica, done), lambda _: self._on_gone(replica))
             replica = self._replicas[replica_id] = _Replica(replica_id, channel)
         return self._replicas[replica_id]
 

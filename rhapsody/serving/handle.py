@@ -65,17 +65,13 @@ class ServiceHandle(Keyed):
         try:
             pickled = pickling.dumps((args, kwargs), needs, snapshot=True)
         except Exception as error:
-            raise SpecError(
-                f"the arguments of {method!r} cannot be pickled: {failures.summary(error)}"
-            ) from error
+            raise SpecError(f"the arguments of {method!r} cannot be pickled: {failures.summary(error)}") from error
         concurrent.futures.wait(needs)
         arguments = fill(pickled, needs, self._caller.run_dir)
         if isinstance(arguments, Failure):
             raise self._error(arguments)
         place = self._caller.place
-        reply = self._ask(
-            Broadcast(0, *self._target, method, segments.to_blob(place.run_dir, place.node, arguments))
-        )
+        reply = self._ask(Broadcast(0, *self._target, method, segments.to_blob(place.run_dir, place.node, arguments)))
         return [pickling.load_value(result, place.run_dir) for result in reply.results or ()]
 
     def scale(self, replicas: int, /) -> None:

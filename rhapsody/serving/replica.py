@@ -27,9 +27,7 @@ Model = Callable[[list[Any]], Any]
 def build_model(model: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     built = (resolve_name(model) if isinstance(model, str) else model)(*args, **kwargs)
     if not callable(built):
-        raise TypeError(
-            f"{type(built).__name__} needs a __call__ that maps a list of inputs to a list of outputs"
-        )
+        raise TypeError(f"{type(built).__name__} needs a __call__ that maps a list of inputs to a list of outputs")
     return built
 
 
@@ -63,9 +61,7 @@ def _pickle_output(output: object) -> bytes | Failure:
 
 
 class ReplicaLoop:
-    def __init__(
-        self, model: Model, max_batch: int, place: Place, agent: Connection, listener: socket.socket
-    ) -> None:
+    def __init__(self, model: Model, max_batch: int, place: Place, agent: Connection, listener: socket.socket) -> None:
         self._model = model
         self._max_batch = max_batch
         self._place = place

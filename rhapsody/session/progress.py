@@ -36,9 +36,7 @@ def _line(progress: Progress) -> str:
     parts = [describe_tasks(progress.tasks), f"{progress.cores_held}/{progress.cores} cores"]
     for name, service in progress.services.items():
         if service.state != "stopped":
-            parts.append(
-                f"{name}: {f'{service.ready}/{service.wanted} ready' if service.wanted else service.state}"
-            )
+            parts.append(f"{name}: {f'{service.ready}/{service.wanted} ready' if service.wanted else service.state}")
     return " | ".join([clock(progress.elapsed), *parts, *filter(None, [progress.waiting])])
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rhapsody.client import failures
 from rhapsody.client.argv import as_argument, missing_executable
+from rhapsody.client.futures import Future
 from rhapsody.client.snapshot import Snapshots
 from rhapsody.errors import RhapsodyError, SpecError, TaskFailed
 from rhapsody.messages import control
@@ -92,9 +93,7 @@ class Session(concurrent.futures.Executor):
         function: Callable[..., Any] | None = task
         if type(task) is not FunctionType:
             spec, function, args, kwargs = _unwrap(task, args, kwargs)
-        prepared = (
-            self._templates.of_spec(spec, function) if spec else self._templates.of_callable(function or task)
-        )
+        prepared = self._templates.of_spec(spec, function) if spec else self._templates.of_callable(function or task)
         template = prepared.template
         try:
             arguments, content, needs = self._snapshots.of_arguments(args, kwargs)
@@ -115,9 +114,7 @@ class Session(concurrent.futures.Executor):
             elif spec and function is None:
                 submission.refusal = self._missing_executable(prepared, spec)
             if spec and spec.sandbox:
-                submission.sandbox = str(
-                    self.run_dir / "sandboxes" / self._keys.sandbox_name(prepared, content)
-                )
+                submission.sandbox = str(self.run_dir / "sandboxes" / self._keys.sandbox_name(prepared, content))
             submission.key = self._keys.next(prepared.key_prefix + content)
             return self._tracker.add(template, submission)
 
@@ -184,7 +181,7 @@ class Session(concurrent.futures.Executor):
             raise
         self._close("")
 
-    def _unfinished(self) -> list[concurrent.futures.Future[Any]]:
+    def _unfinished(self) -> list[Future]:
         """Empty only when no callback is left that could submit more."""
         callbacks = self._tracker.callbacks
         while True:
@@ -241,12 +238,8 @@ def _unwrap(
             break
     if spec and task is None:
         if kwargs:
-            raise SpecError(
-                f"a command takes no keywords, but got {min(kwargs)!r}. Set fields with .options()"
-            )
-        args = tuple(
-            value if isinstance(value, concurrent.futures.Future) else as_argument(value) for value in args
-        )
+            raise SpecError(f"a command takes no keywords, but got {min(kwargs)!r}. Set fields with .options()")
+        args = tuple(value if isinstance(value, concurrent.futures.Future) else as_argument(value) for value in args)
     elif not callable(task):
         hint = " For a program, use rh.Task(command=...)." if isinstance(task, str | list) else ""
         raise SpecError(f"submit takes an rh.Task or a callable, not {task!r:.80}.{hint}")

@@ -114,9 +114,7 @@ class Keys:
         return hash_bytes(key + earlier.to_bytes(8)) if earlier else key
 
     def sandbox_name(self, prepared: Prepared, content: bytes) -> str:
-        readable = (
-            re.sub(r"[^\w.-]+", "_", prepared.template.name, flags=re.ASCII).strip("._-")[:40] or "task"
-        )
+        readable = re.sub(r"[^\w.-]+", "_", prepared.template.name, flags=re.ASCII).strip("._-")[:40] or "task"
         return f"{readable}-{self.next(b'sandbox' + prepared.identity + content).hex()[:16]}"
 
 
@@ -128,9 +126,7 @@ def _prepare(template: Template, snapshot: Snapshot | None) -> Prepared:
     try:
         template.digest = hash_bytes(msgpack.encode(template))
     except UnicodeEncodeError as error:
-        raise SpecError(
-            f"task {template.name!r} holds text that is not valid Unicode: {error.object!r:.80}"
-        ) from None
+        raise SpecError(f"task {template.name!r} holds text that is not valid Unicode: {error.object!r:.80}") from None
     code = snapshot.fingerprint.key if snapshot else template.command
     fields = (
         code,

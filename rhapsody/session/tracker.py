@@ -85,9 +85,7 @@ class Tracker:
             assert self.trouble
             if self.trouble.reason == "unfit":
                 raise SpecError(self.trouble.message)
-            raise RhapsodyError(
-                f"the run could not start: {self.trouble.message}\n{self.trouble.detail}".strip()
-            )
+            raise RhapsodyError(f"the run could not start: {self.trouble.message}\n{self.trouble.detail}".strip())
         # Until every core has work and more to follow, nothing is held back for a batch.
         self._urgent_below = min(2 * sum(len(node.cores) for node in self._welcome.nodes), 64)
         return self._welcome
@@ -128,9 +126,7 @@ class Tracker:
         if isinstance(result, Failure):
             outcome = Outcome(promised, failure=result)
         elif isinstance(result, bytes):
-            outcome = Outcome(
-                promised, value=segments.to_blob(self.run_dir, self._welcome.place.node, result)
-            )
+            outcome = Outcome(promised, value=segments.to_blob(self.run_dir, self._welcome.place.node, result))
         else:
             outcome = Outcome(promised, value=result)
         self.link.post(Fulfil(outcome))
@@ -146,9 +142,7 @@ class Tracker:
                 self.display.say(message.text)
             case ServiceFailed(service, failure):
                 subject = f"service {service!r}"
-                self.unretrieved.add(
-                    service, subject, failures.to_exception(failure, subject, self.run_dir, service)
-                )
+                self.unretrieved.add(service, subject, failures.to_exception(failure, subject, self.run_dir, service))
                 self.display.say(f"{subject} {failure.message}")
             case control.Welcome():
                 self._welcome = message

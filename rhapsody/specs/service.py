@@ -44,13 +44,9 @@ class Service(Resources, Environment):
             if not re.fullmatch(r"[\w.]+:[\w.]+", model):
                 raise ValueError(f"{model!r} is not of the form 'module:Class'")
         elif not isinstance(model, type):
-            raise ValueError(
-                f"give a class or 'module:Class', not {model!r:.80}. Each replica builds its own"
-            )
+            raise ValueError(f"give a class or 'module:Class', not {model!r:.80}. Each replica builds its own")
         elif not any("__call__" in vars(base) for base in model.__mro__):
-            raise ValueError(
-                f"{model.__name__} needs a __call__ that maps a list of inputs to a list of outputs"
-            )
+            raise ValueError(f"{model.__name__} needs a __call__ that maps a list of inputs to a list of outputs")
         return model
 
     @model_validator(mode="after")

@@ -51,18 +51,14 @@ class Task(Resources, Environment):
         if not isinstance(command, str):
             return command
         if operators := _SHELL_OPERATORS.intersection(shlex.split(command, posix=False)):
-            raise ValueError(
-                f"a command runs without a shell, so {min(operators)!r} has no effect. Use shell="
-            )
+            raise ValueError(f"a command runs without a shell, so {min(operators)!r} has no effect. Use shell=")
         return shlex.split(command)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         kinds = [kind for kind in ("function", "command", "shell") if getattr(self, kind) is not None]
         if len(kinds) != 1:
-            raise ValueError(
-                f"give exactly one of function, command and shell, not {' and '.join(kinds) or 'none'}"
-            )
+            raise ValueError(f"give exactly one of function, command and shell, not {' and '.join(kinds) or 'none'}")
         if self.cores == 0:
             raise ValueError("cores: a task needs at least 1. Only a service may take 0")
         if self.files and not self.sandbox:
@@ -91,9 +87,7 @@ class Task(Resources, Environment):
 def task(function: Callable[..., Any], /, **fields: Any) -> Task: ...
 @overload
 def task(**fields: Any) -> Callable[[Callable[..., Any]], Task]: ...
-def task(
-    function: Callable[..., Any] | None = None, /, **fields: Any
-) -> Task | Callable[[Callable[..., Any]], Task]:
+def task(function: Callable[..., Any] | None = None, /, **fields: Any) -> Task | Callable[[Callable[..., Any]], Task]:
     """Makes a function a `Task`: `@rh.task`, or `@rh.task(ranks=4)` with any of its fields."""
     if function is None:
         return lambda function: Task(function=function, **fields)

@@ -12,7 +12,7 @@ from rhapsody.messages.base import Message
 from rhapsody.wire import sockets
 from rhapsody.wire.frames import READ_SIZE, Unframer, frame
 
-OnMessages = Callable[["Channel", list[Any]], None]
+OnMessages = Callable[["Channel", list[Any]], object]
 OnClose = Callable[["Channel"], None]
 
 

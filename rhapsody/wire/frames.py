@@ -1,7 +1,7 @@
 """Messages as bytes: a length, then MessagePack."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import or_
 
@@ -23,7 +23,7 @@ def _message_types() -> Iterator[type]:
 
 
 _encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(reduce(or_, _message_types())).decode
+_decode: Callable[[bytearray], Message] = msgpack.Decoder(reduce(or_, _message_types())).decode
 
 
 def frame(message: Message) -> bytes:

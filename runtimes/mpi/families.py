@@ -35,7 +35,9 @@ CRAY = Family("cray_shasta", r"libmpi_(cray|gnu|intel|nvidia|amd|aocc)\w*\.so", 
 FAMILIES = (CRAY, MPICH, OPEN_MPI)
 
 _LAUNCHERS = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
-_ASK_MPI4PY = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(open('/proc/self/maps').read())"
+_ASK_MPI4PY = (
+    "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(open('/proc/self/maps').read())"
+)
 
 
 @dataclass(frozen=True)

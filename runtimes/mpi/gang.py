@@ -97,11 +97,7 @@ class Gang(ProcessRunner):
     def _on_rank_ready(self, channel: Channel, ready: Ready) -> None:
         if ready.size != self._size:
             cause = f"it asks for {self._size} ranks, but they see an MPI world of {ready.size}"
-            self._end(
-                Failure(
-                    "launch", f"could not start: {cause}. Name the right launcher with mpi= (srun's --mpi)"
-                )
-            )
+            self._end(Failure("launch", f"could not start: {cause}. Name the right launcher with mpi= (srun's --mpi)"))
             return
         self._ranks[ready.rank] = channel
         if len(self._ranks) == self._size:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 from rhapsody.errors import SpecError
@@ -14,20 +13,13 @@ from rhapsody.runtimes.mpi.families import Family, Library
 from rhapsody.slurm import srun
 
 
-def launch_command(
-    run: Run, argv: list[str], env: dict[str, str], place: Place
-) -> tuple[list[str], dict[str, str]]:
+def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place) -> tuple[list[str], dict[str, str]]:
     """Blocks while it looks at programs that it has not seen before."""
     mpi = run.template.mpi
-    if run.template.function:
-        linked = families.of_mpi4py(env)
-    else:
-        linked = families.linked_with(argv, env)
+    linked = families.of_mpi4py(env) if run.template.function else families.linked_with(argv, env)
     launcher = None
     if mpi and not families.named(mpi):
-        launcher = shutil.which(
-            os.path.join(run.template.workdir, mpi) if os.sep in mpi else mpi, path=env.get("PATH")
-        )
+        launcher = shutil.which(os.path.join(run.template.workdir, mpi) if os.sep in mpi else mpi, path=env.get("PATH"))
         if launcher is None:
             raise SpecError(f"the launcher mpi={mpi!r} does not exist or is not executable")
     chosen = families.of_launcher(launcher) if launcher else families.named(mpi) if mpi else None
@@ -35,9 +27,7 @@ def launch_command(
     # MPIs can be built for other plug-ins than their usual one, so a plug-in named outright is taken at its word.
     plugin = mpi if use_srun and mpi not in ("mpich", "openmpi") else None
     if linked and chosen and chosen is not linked.family and not plugin:
-        raise SpecError(
-            f"mpi={mpi!r} would start serial copies of a program that is linked with {linked.path}"
-        )
+        raise SpecError(f"mpi={mpi!r} would start serial copies of a program that is linked with {linked.path}")
     library = linked or (None if mpi or (use_srun and "SLURM_MPI_TYPE" in env) else families.of_mpi4py(env))
     family = chosen or (library.family if library else None)
     if use_srun:
@@ -51,8 +41,8 @@ def launch_command(
     rows = [(slot.node, slot.cpus, kept | slot_variables(slot, run.template.env)) for slot in run.grant]
     if len({(slot.node, slot.cpus) for slot in run.grant}) < len(run.grant):
         env = {"OMPI_MCA_mpi_yield_when_idle": "1"} | env  # pinning has wrapped around, so ranks share cores
-    table = rank.encode_table(rows, linked.family.wiring if linked and not plugin else ())
-    return [*prefix, sys.executable, "-I", "-S", rank.__file__, *argv], env | {rank.TABLE: table}
+    table = rank.encode_table(rows, linked.family.wiring if linked and not plugin else (), place.scratch)
+    return [*prefix, *rank.wrap(argv)], env | {rank.TABLE: table}
 
 
 def _srun(run: Run, place: Place, plugin: str | None) -> list[str]:

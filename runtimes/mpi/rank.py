@@ -1,32 +1,44 @@
 """What a launcher starts for each rank: enforces the rank's slot, runs its program, and says how that ended.
 
-It runs as a plain script on the standard library, since every rank of every launch pays for its start.
+It runs on the standard library alone, since every rank of every launch pays for its start.
 """
 
 import binascii
+import fcntl
 import marshal
 import os
+import re
+import signal
 import sys
 import zlib
+from contextlib import suppress
+from typing import NoReturn
+
+import rhapsody
+from rhapsody.node import shared_memory
 
 TABLE = "RHAPSODY_RANKS"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_SIGKILL = 9
+_AWAITED = (signal.SIGCHLD, signal.SIGIO)
 
 Row = tuple[str, tuple[int, ...], dict[str, str]]
 """A rank's node, affinity and variables."""
 
 
-def encode_table(rows: list[Row], wiring: tuple[str, ...]) -> str:
+def wrap(argv: list[str]) -> list[str]:
+    """Without `site`, which is slow and which the program's own PYTHONPATH could break."""
+    start = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as rank; rank.main(sys.argv[2:])"
+    return [sys.executable, "-I", "-S", "-c", start, os.path.dirname(rhapsody.__path__[0]), *argv]
+
+
+def encode_table(rows: list[Row], wiring: tuple[str, ...], scratch: str) -> str:
     """`wiring` names variables of which the program's MPI needs one in order to find its peers."""
-    return binascii.b2a_base64(zlib.compress(marshal.dumps((rows, wiring))), newline=False).decode()
+    return binascii.b2a_base64(zlib.compress(marshal.dumps((rows, wiring, scratch))), newline=False).decode()
 
 
 def first_failure(stderr: bytes) -> tuple[str, int | str] | None:
     """Which rank failed first, and its return code or why it could not start."""
-    import re
-
     match = re.search(
         r"rhapsody: (rank \S+ on \S+) (?:ended with (-?\d+)|(could not start: .*))",
         stderr.decode(errors="replace"),
@@ -34,16 +46,16 @@ def first_failure(stderr: bytes) -> tuple[str, int | str] | None:
     return match and (f"({match[1]})", match[3] or int(match[2]))
 
 
-def _fail(rank: object, node: str, what: str, code: int) -> None:
+def _fail(rank: object, node: str, what: str, code: int) -> NoReturn:
     os.write(2, f"rhapsody: rank {rank} on {node} {what}\n".encode(errors="backslashreplace"))
     if "HYDI_CONTROL_FD" in os.environ or "MPI_LOCALRANKID" in os.environ:
-        os.kill(os.getpid(), _SIGKILL)  # MPICH's launcher ends the other ranks only after a signal
+        os.kill(os.getpid(), signal.SIGKILL)  # MPICH's launcher ends the other ranks only after a signal
     os._exit(code)
 
 
 def main(argv: list[str]) -> None:
     env = os.environ
-    rows, wiring = marshal.loads(zlib.decompress(binascii.a2b_base64(env.pop(TABLE))))
+    rows, wiring, scratch = marshal.loads(zlib.decompress(binascii.a2b_base64(env.pop(TABLE))))
     rank = next((int(env[name]) for name in _RANK_VARIABLES if name in env), None)
     size = next((int(env[name]) for name in _SIZE_VARIABLES if name in env), len(rows))
     unwired = rank is None or (wiring and not any(name in env for name in wiring))
@@ -58,15 +70,22 @@ def main(argv: list[str]) -> None:
     rank = rank or 0
     node, cpus, variables = rows[rank]
     env.update(variables, RHAPSODY_NODE=node, RHAPSODY_RANK=str(rank), RHAPSODY_SIZE=str(len(rows)))
+    # Blocked before the program starts, so that we miss neither its end nor its first shared memory.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    with suppress(OSError):
+        fcntl.fcntl(os.open(shared_memory.FOLDER, os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT)
     try:
         os.sched_setaffinity(0, cpus)
         # Python ignores SIGPIPE and SIGXFSZ, and a program must not inherit that.
-        program = os.posix_spawnp(argv[0], argv, env, setsigdef=(13, 25))
+        program = os.posix_spawnp(argv[0], argv, env, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     except OSError as error:
         _fail(rank, node, f"could not start: {error}", 127)
-    if code := os.waitstatus_to_exitcode(os.waitpid(program, 0)[1]):
+    if code := _wait(program, scratch):
         _fail(rank, node, f"ended with {code}", code if code > 0 else 128 - code)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def _wait(program: int, scratch: str) -> int:
+    while not (ended := os.waitpid(program, os.WNOHANG))[0]:
+        if signal.sigwait(_AWAITED) == signal.SIGIO:
+            shared_memory.note(scratch, program)
+    return os.waitstatus_to_exitcode(ended[1])

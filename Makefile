@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEBIAN_PACKAGES := slurm-wlm munge iproute2 libpmix-dev lammps lammps-examples openmpi-bin strace
+
+# Where this is allowed, whatever starts Ray runs with loopback as its only network.
+OFFLINE = $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
+
+.PHONY: demo test lint soak race setup setup-full
+
+demo: setup
+	$(BIN)/python examples/active_learning/campaign.py
+
+test: lint
+	$(OFFLINE) $(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p rhapsody
+	$(BIN)/mypy examples/active_learning
+	$(BIN)/lint-imports
+
+soak: setup
+	$(OFFLINE) $(BIN)/pytest -m soak
+
+race: .venv-race/installed .venv-race-rhapsody-py/installed
+	$(OFFLINE) .venv-race/bin/python benchmarks/race.py $(RACE)
+
+setup: .venv/installed
+
+setup-full: setup
+	dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(DEBIAN_PACKAGES); }
+
+# $(call environment,PIP ARGUMENTS) makes the virtual environment that holds the target.
+define environment
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Rhapsody needs Python 3.11+: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(1)
+	touch $@
+endef
+
+.venv/installed: pyproject.toml
+	$(call environment,--editable '.[mpich,dev]')
+
+.venv-race/installed: pyproject.toml benchmarks/requirements.txt
+	$(call environment,--editable '.[mpich]' --requirement benchmarks/requirements.txt)
+
+.venv-race-rhapsody-py/installed: benchmarks/requirements-rhapsody-py.txt
+	$(call environment,--requirement $<)

@@ -1,0 +1,91 @@
+"""What tests in several files need."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+MELT = Path("/usr/share/lammps/examples/melt/in.melt")
+MELT_STEP_250 = "250 1.6645597 -4.7774327 0 -2.2812174 5.7526089"
+"""From LAMMPS's own logs of that example."""
+
+
+def need(*programs, root=False, files=()):
+    missing = [program for program in programs if not shutil.which(program)]
+    missing += [str(path) for path in files if not path.exists()]
+    if root and subprocess.run([ROOT / "tests/bin/offline", "true"], capture_output=True).returncode:
+        missing.append("root")
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}: see `make setup-full`")
+
+
+def need_lammps():
+    need("lmp", "mpiexec.openmpi", files=[MELT])
+
+
+def need_two_cores():
+    if len(os.sched_getaffinity(0)) < 2:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs two cores")
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.01)
+    return value
+
+
+def hold(gate):
+    """As a task: says that it runs by writing its pid to GATE.started, and ends when GATE exists."""
+    Path(f"{gate}.pid").write_text(str(os.getpid()))
+    os.rename(f"{gate}.pid", f"{gate}.started")
+    until(Path(gate).exists, 120)
+    return "released"
+
+
+def started(gate):
+    until(Path(f"{gate}.started").exists)
+    return int(Path(f"{gate}.started").read_text())
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def cli(*arguments, code=0):
+    done = subprocess.run([sys.executable, "-m", "rhapsody", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def status(run_dir):
+    return json.loads(cli("status", run_dir, "--json").stdout)
+
+
+def thermo_lines(log):
+    return [" ".join(line.split()) for line in log.splitlines()]
+
+
+def double_bookings(spans):
+    """Of (node, cpus, start, end), the pairs that had one core at one time."""
+    by_core = {}
+    for span in spans:
+        for cpu in span[1]:
+            by_core.setdefault((span[0], cpu), []).append(span)
+    clashes = []
+    for holders in by_core.values():
+        holders.sort(key=lambda span: span[2])
+        clashes += [(a, b) for a, b in itertools.pairwise(holders) if b[2] < a[3]]
+    return clashes
