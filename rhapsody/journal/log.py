@@ -1,14 +1,14 @@
 """The journal file: append-only, versioned and checksummed, with one writer."""
 
-import mmap
 import os
 import struct
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 from zlib import crc32
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.messages.records import Record
@@ -30,37 +30,50 @@ def journal_path(run_dir: Path) -> Path:
 
 
 def read_records(run_dir: Path) -> Iterator[Record]:
-    for _, body in _scan(journal_path(run_dir)):
-        yield _decode(body)
+    path = journal_path(run_dir)
+    for end, body in _scan(path):
+        try:
+            yield _decode(body)
+        except DecodeError as error:
+            raise RhapsodyError(f"{path} has a record before byte {end} that cannot be read: {error}") from None
 
 
 def _scan(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each whole record and the offset of its end. A torn tail is dropped."""
+    # Not mapped into memory: a new writer cuts off a torn tail, and a reader of that would die of SIGBUS.
     with path.open("rb") as file:
         first_line = file.readline(64)
-        if first_line != _FIRST_LINE and _FIRST_LINE.startswith(first_line):
-            return
-        if not first_line.startswith(_MAGIC):
-            raise SpecError(f"{path} is not a Rhapsody journal")
         if first_line != _FIRST_LINE:
-            found = first_line.removeprefix(_MAGIC).decode(errors="replace").strip()
-            raise SpecError(f"{path} has format version {found}, and this Rhapsody reads {VERSION}. Upgrade it")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            offset = len(first_line)
-            while offset + _HEADER.size <= len(data):
-                length, inverse, checksum = _HEADER.unpack_from(data, offset)
-                start = offset + _HEADER.size
-                end = start + length if length == inverse ^ _ONES else start
-                if end > len(data):
-                    return
-                body = data[start:end]
-                if not body or crc32(body) != checksum:
-                    # After a power cut, a file can end in zeros where its last writes should be.
-                    if data[end - 1 :].strip(b"\0"):
-                        raise RhapsodyError(f"{path} is damaged at byte {offset}")
-                    return
-                yield end, body
-                offset = end
+            _check_is_torn(path, first_line, file)
+            return
+        offset = len(first_line)
+        while len(header := file.read(_HEADER.size)) == _HEADER.size:
+            length, inverse, checksum = _HEADER.unpack(header)
+            length = length if length == inverse ^ _ONES else 0
+            body = file.read(length)
+            if len(body) < length:
+                return
+            if not body or crc32(body) != checksum:
+                if (body or header)[-1] or not _only_zeros_follow(file):
+                    raise RhapsodyError(f"{path} is damaged at byte {offset}")
+                return
+            offset += _HEADER.size + length
+            yield offset, body
+
+
+def _check_is_torn(path: Path, first_line: bytes, file: BinaryIO) -> None:
+    """Raises unless the file is a journal of ours whose first write was cut short."""
+    if _FIRST_LINE.startswith(first_line.rstrip(b"\0")) and (b"\0" not in first_line or _only_zeros_follow(file)):
+        return
+    if not first_line.startswith(_MAGIC):
+        raise SpecError(f"{path} is not a Rhapsody journal")
+    found = first_line.removeprefix(_MAGIC).decode(errors="replace").strip()
+    raise SpecError(f"{path} has format version {found}, and this Rhapsody reads {VERSION}. Upgrade it")
+
+
+def _only_zeros_follow(file: BinaryIO) -> bool:
+    """After a power cut, a file can end in zeros where its last writes should be."""
+    return not any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b""))
 
 
 class JournalWriter:
@@ -68,8 +81,8 @@ class JournalWriter:
 
     def __init__(self, run_dir: Path) -> None:
         path = journal_path(run_dir)
+        self._written = max((end for end, _ in _scan(path)), default=0) if path.exists() else 0
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        self._written = max((end for end, _ in _scan(path)), default=0)
         os.ftruncate(self._fd, self._written)
         self._buffer = bytearray(b"" if self._written else _FIRST_LINE)
         self._sync_error: OSError | None = None

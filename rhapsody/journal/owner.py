@@ -12,6 +12,8 @@ from rhapsody.errors import SpecError
 
 STALE_SECONDS = 90
 """An owner on another machine is gone when it has not touched its file for this long."""
+_CLAIM_SECONDS = 5
+"""A claim that is not complete after this long was cut short."""
 
 
 class Owner(msgspec.Struct):
@@ -20,7 +22,7 @@ class Owner(msgspec.Struct):
     pid: int
     started: str
     job: str | None
-    restarts: str | None
+    restarts: int
     version: int = 1
 
 
@@ -31,7 +33,7 @@ def owner_path(run_dir: str | Path) -> Path:
 def claim(run_dir: Path) -> None:
     path = owner_path(run_dir)
     if path.exists() and not live_owner(run_dir):
-        path.unlink(missing_ok=True)
+        _remove_stale(run_dir)
     try:
         with path.open("xb") as file:
             file.write(msgspec.json.encode(_this_process()))
@@ -55,15 +57,32 @@ def live_owner(run_dir: Path) -> str | None:
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:
-        return "a run that is starting" if age < 5 else None
+        return "a run that is starting" if age < _CLAIM_SECONDS else None
     here = _this_process()
     if owner.pid_space == here.pid_space:
         alive = _start_time(owner.pid) == owner.started
     else:
-        requeued = owner.job is not None and owner.job == here.job and owner.restarts != here.restarts
+        requeued = owner.job is not None and owner.job == here.job and owner.restarts < here.restarts
         alive = age < STALE_SECONDS and not requeued
     job = f" in job {owner.job}" if owner.job else ""
     return f"a live run (process {owner.pid} on {owner.host}{job})" if alive else None
+
+
+def _remove_stale(run_dir: Path) -> None:
+    """One claimant at a time, or the slower of two would remove the file that the faster has just written."""
+    turn = run_dir / "owner.takeover"
+    with suppress(FileNotFoundError):
+        if time.time() - turn.stat().st_mtime > _CLAIM_SECONDS:
+            turn.unlink()
+    try:
+        turn.touch(exist_ok=False)
+    except FileExistsError:
+        return
+    try:
+        if owner_path(run_dir).exists() and not live_owner(run_dir):
+            owner_path(run_dir).unlink(missing_ok=True)
+    finally:
+        turn.unlink(missing_ok=True)
 
 
 def _this_process() -> Owner:
@@ -74,7 +93,7 @@ def _this_process() -> Owner:
         pid=os.getpid(),
         started=_start_time(os.getpid()),
         job=os.environ.get("SLURM_JOB_ID"),
-        restarts=os.environ.get("SLURM_RESTART_COUNT"),
+        restarts=int(os.environ.get("SLURM_RESTART_COUNT") or 0),
     )
 
 
