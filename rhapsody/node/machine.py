@@ -1,7 +1,6 @@
 """What this process may use of this machine."""
 
 import os
-import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +14,7 @@ from rhapsody.messages.allocation import NodeInfo
 Cores = list[tuple[int, ...]]
 
 SYS = Path("/sys")
+DEV = Path("/dev")
 CGROUPS = Path("/proc/self/cgroup")
 
 
@@ -67,27 +67,37 @@ def memory_limits() -> Iterator[int]:
 def find_gpus(env: Mapping[str, str]) -> tuple[str, tuple[str, ...]]:
     """The variable that selects devices, and their ids. An empty mask means none."""
     masks = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
-    if os.path.exists("/dev/kfd"):  # Slurm may set every vendor's mask, and only the driver tells which counts
+    if (DEV / "kfd").exists():  # Slurm may set every vendor's mask, and only the driver tells which counts
         masks.insert(0, "ROCR_VISIBLE_DEVICES")
-    for mask in masks:
-        if mask in env:
-            ids = (gpu.strip() for gpu in env[mask].split(","))
-            return mask, tuple(dict.fromkeys(gpu for gpu in ids if gpu not in ("", "-1", "NoDevFiles")))
-    if os.path.exists("/dev/nvidiactl") and shutil.which("nvidia-smi"):
+    if mask := next((mask for mask in masks if mask in env), None):
+        ids = _gpu_ids(env[mask])
+        if mask == "ROCR_VISIBLE_DEVICES" and "HIP_VISIBLE_DEVICES" in env:
+            # HIP's mask counts within ROCR's, unless a site has set both to the same devices.
+            within = _gpu_ids(env["HIP_VISIBLE_DEVICES"])
+            ids = tuple(gpu for index, gpu in enumerate(ids) if within == ids or str(index) in within)
+        return mask, ids
+    if (DEV / "nvidiactl").exists():
         query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        with suppress(subprocess.SubprocessError):
-            return masks[0], tuple(subprocess.check_output(query, text=True, timeout=60).split())
+        with suppress(OSError, subprocess.SubprocessError):
+            return "CUDA_VISIBLE_DEVICES", tuple(subprocess.check_output(query, text=True, timeout=60).split())
     return "CUDA_VISIBLE_DEVICES", ()
+
+
+def _gpu_ids(mask: str) -> tuple[str, ...]:
+    ids = (gpu.strip() for gpu in mask.split(","))
+    return tuple(dict.fromkeys(gpu for gpu in ids if gpu not in ("", "-1", "NoDevFiles")))
 
 
 def _slurms_share(cores: Cores, cpus: int) -> Cores:
     threads = sum(map(len, cores))
     per_core = max(map(len, cores))
+    confined = threads != os.cpu_count()
+    if confined and cpus == len(cores):  # this site's CPUs are whole cores
+        return cores
     if threads > cpus:
         return cores[: max(1, cpus // per_core)]
-    if threads == os.cpu_count():
-        return _wrap(cores, max(len(cores), cpus // per_core))
-    return cores
+    # A node can be configured with more CPUs than it has.
+    return cores if confined else _wrap(cores, max(len(cores), cpus // per_core))
 
 
 def _wrap(cores: Cores, count: int) -> Cores:
