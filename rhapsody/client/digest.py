@@ -6,17 +6,25 @@ import pickle
 import site
 import sys
 import sysconfig
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
-from hashlib import blake2b
+from enum import Enum
+from functools import cache, cached_property
+from hashlib import blake2b, file_digest
+from importlib.machinery import EXTENSION_SUFFIXES
 from operator import attrgetter
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from rhapsody.client.pickling import ATOMS, is_decorated
+from rhapsody.client.pickling import ATOMS, CACHED, LOCKS, is_decorated, is_named, random_module_of
 
 KEY_BYTES = 16
 _MOST_REPEATS = 100_000
+_LONG = 1024
+_NOT_BY_VALUE: tuple[object, ...] = (None, object.__hash__)
+_NUMBERS = ATOMS - {str, bytes}
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _CODE_FIELDS = attrgetter(
     *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags"),
@@ -47,91 +55,138 @@ def atoms_as_bytes(values: object) -> bytes:
 
 def digest(value: object) -> tuple[bytes, list[Definition]]:
     """The hash of a value, in which each of the user's definitions that it holds counts by its position only."""
-    for shared in (False, True):
-        hasher = _Hasher(shared)
-        try:
-            hasher.dump(value)
-        except (RecursionError, ValueError):
-            # It has cycles, or repeats itself too often to be written out. Hashing it with its sharing can
-            # tell equal values apart, which costs a needless run but never a stale result.
-            continue
-        except Exception as error:
-            raise Unhashable from error
-        return hasher.hash.digest(), list(hasher.definitions)
-    raise Unhashable
+    hasher = _Hasher()
+    try:
+        hasher.dump(value)
+    except Exception as error:
+        raise Unhashable from error
+    return hasher.hash.digest(), list(hasher.definitions)
 
 
 def is_importable(definition: Any) -> bool:
     """Whether workers import it by name, as opposed to getting a copy."""
     if isinstance(definition, ModuleType):
         return definition.__name__ != "__main__" and sys.modules.get(definition.__name__) is definition
-    try:
-        found = attrgetter(definition.__qualname__)(sys.modules[definition.__module__])
-    except (AttributeError, KeyError):
+    if is_named(definition):
+        return True
+    if not isinstance(definition, FunctionType):
         return bool(definition.__module__ == "builtins")
-    decorated = isinstance(definition, FunctionType) and is_decorated(definition)
-    return definition.__module__ != "__main__" and (found is definition or decorated)
+    holder: Any = getattr(sys.modules.get(definition.__module__), definition.__qualname__, None)
+    return (type(holder) is CACHED and holder.__wrapped__ is definition and is_named(holder)) or is_decorated(
+        definition
+    )
 
 
 def is_users(module: str) -> bool:
-    return module == "__main__" or _is_users_file(module, getattr(sys.modules.get(module), "__file__", None))
+    if module == "__main__":
+        return True
+    variables = getattr(sys.modules.get(module), "__dict__", {})
+    # A folder without `__init__.py` is a package with no file.
+    return is_users_file(module, variables.get("__file__") or next(iter(variables.get("__path__", ())), None))
 
 
 @cache
-def _is_users_file(module: str, path: str | None) -> bool:
+def is_users_file(module: str, path: str | None) -> bool:
     if path is None or module.partition(".")[0] == "rhapsody":
         return False
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     return "site-packages" not in path and not path.startswith(tuple(folder + os.sep for folder in installed))
 
 
+def compiled_content(module: str) -> bytes | None:
+    """The hash of the user's extension module, whose code cannot be followed."""
+    path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file_hash(path) if path and path.endswith(tuple(EXTENSION_SUFFIXES)) and is_users(module) else None
+
+
+@cache
+def file_hash(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file_digest(file, "blake2b").digest()
+
+
+_STAND_INS: dict[type, Callable[[Any], object]] = {
+    CodeType: _CODE_FIELDS,
+    staticmethod: attrgetter("__func__"),
+    classmethod: attrgetter("__func__"),
+    property: attrgetter("fget", "fset", "fdel"),
+    cached_property: attrgetter("func"),
+    CACHED: attrgetter("__wrapped__"),
+    MappingProxyType: dict,
+    WeakKeyDictionary: dict,
+    memoryview: lambda view: (view.format, view.shape, view.tobytes()),
+    **dict.fromkeys(_VIEWS, list),
+    **dict.fromkeys(LOCKS, lambda lock: None),
+}
+"""What counts, of things that pickle refuses or only names."""
+
+
 class _Hasher(pickle.Pickler):
-    def __init__(self, shared: bool) -> None:
+    def __init__(self) -> None:
         self.hash = blake2b(digest_size=KEY_BYTES)
         self.definitions: dict[Definition, int] = {}
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, tuple[object, object]] = {}
+        self._counts = [0, 0]  # apart, so that shared constants do not shift the numbers of the rest
         self._repeats = 0
         super().__init__(SimpleNamespace(write=self.hash.update), 5)
-        self.fast = not shared
+        self.fast = True  # no memo, which would tell equal strings apart
 
     def persistent_id(self, obj: Any) -> object:
         kind = type(obj)
         if kind in ATOMS:
-            return None
-        if kind in (set, frozenset):
-            return kind.__name__, sorted(map(self._member, obj))
-        if isinstance(obj, FunctionType | type | ModuleType):
+            return None if kind in _NUMBERS or len(obj) < _LONG else self._long(obj)
+        if issubclass(kind, Definition):
             return self._definition(obj)
-        if isinstance(obj, Keyed):
+        mutable = kind.__hash__ in _NOT_BY_VALUE
+        if seen := self._seen.get(id(obj)):
+            # Sharing matters where a change would show in both places. Values that cannot change are written out
+            # again, within bounds: `t = (t, t)` doubles with each step.
+            if mutable or self._repeats > _MOST_REPEATS:
+                return "again", seen[1]
+            self._repeats += 1 + (len(obj) if isinstance(obj, tuple | frozenset) else 0)
+        else:
+            self._counts[mutable] += 1
+            self._seen[id(obj)] = obj, self._counts[mutable] * 2 + mutable
+        if kind is list or kind is tuple:
+            return atoms_as_bytes(obj) if len(obj) > 8 and _NUMBERS.issuperset(map(type, obj)) else None
+        if kind is set or kind is frozenset:
+            return kind.__name__, sorted(obj, key=self._rank)
+        return None if kind is dict else self._stand_in(obj, kind)
+
+    def _stand_in(self, obj: Any, kind: type) -> object:
+        if kind in _STAND_INS:
+            return kind.__name__, _STAND_INS[kind](obj)
+        if issubclass(kind, Keyed):
             return "keyed", obj.key
-        if isinstance(obj, Future):
+        if issubclass(kind, Future):
             raise Unhashable
-        if kind is CodeType:
-            return "code", _CODE_FIELDS(obj)
-        if kind in (staticmethod, classmethod):
-            return kind.__name__, obj.__func__
+        if issubclass(kind, Enum):
+            return "member", kind, obj._name_, obj._value_
+        if kind in (MethodType, BuiltinFunctionType) and (module := random_module_of(obj)):
+            return "installed", module, obj.__name__
         if kind is MethodType:
             return "method", obj.__func__, obj.__self__
-        if kind is property:
-            return "property", obj.fget, obj.fset, obj.fdel
-        if kind is MappingProxyType:
-            return "mapping", dict(obj)
-        if callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()) and hasattr(obj, "cache_info"):
-            return "cached", obj.__wrapped__
-        if self.fast and kind in (list, tuple, dict) and obj:
-            self._repeats += id(obj) in self._seen
-            self._seen[id(obj)] = obj
-            if self._repeats > _MOST_REPEATS:
-                raise ValueError
+        if kind is BuiltinFunctionType or kind.__name__ == "cython_function_or_method":
+            content = compiled_content(obj.__module__)
+            return content and ("compiled", obj.__qualname__, content)
+        if kind.__name__ == "Decorator" and kind.__module__.startswith("pydantic."):  # it holds its class's address
+            return "validator", obj.cls_var_name, obj.func, obj.info
+        if obj is sys.stdout or obj is sys.stderr:
+            return "stream", obj is sys.stdout
         return None
 
-    def _member(self, member: object) -> bytes:
+    def _long(self, text: str | bytes) -> object:
+        if id(text) not in self._seen:
+            self._seen[id(text)] = text, hash_bytes(atoms_as_bytes(text))
+        return "long", self._seen[id(text)][1]
+
+    def _rank(self, member: object) -> bytes:
+        """Orders a set. A tie can make equal sets hash differently, but never different ones alike."""
         if type(member) in ATOMS:
             return atoms_as_bytes(member)
-        hashed, definitions = digest(member)
-        for definition in definitions:
-            hashed += self.definitions.setdefault(definition, len(self.definitions)).to_bytes(4)
-        return hashed
+        outline = _Outline()
+        outline.dump(member)
+        return outline.hash.digest()
 
     def _definition(self, definition: Definition) -> object:
         if isinstance(definition, ModuleType):
@@ -141,3 +196,22 @@ class _Hasher(pickle.Pickler):
         if is_importable(definition) and not is_users(module):
             return "installed", module, name
         return "own", module, name, self.definitions.setdefault(definition, len(self.definitions))
+
+
+class _Outline(_Hasher):
+    """Hashes only the start of a value, since each member of a set may lead to all the others."""
+
+    _left = 100
+
+    def persistent_id(self, obj: Any) -> object:
+        kind = type(obj)
+        if kind in ATOMS:
+            return None if kind in _NUMBERS or len(obj) < _LONG else atoms_as_bytes(obj[: _LONG // 8])
+        self._left -= 1
+        if self._left < 0 or (kind in (list, tuple, dict, set, frozenset) and len(obj) > _LONG):
+            return 0
+        if kind in (set, frozenset) and not ATOMS.issuperset(map(type, obj)):
+            return len(obj)
+        if kind is pickle.PickleBuffer:
+            return bytes(obj.raw()[: _LONG // 8])
+        return super().persistent_id(obj)

@@ -4,13 +4,15 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from enum import Enum
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from operator import attrgetter
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
@@ -20,59 +22,65 @@ from rhapsody.messages.values import ByRank, Exited, Value
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 """Immutable, with no parts, and the same in every process."""
 
+CACHED: Any = type(cache(len))
+LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+
 _loading = threading.local()
-_originals: WeakSet[type] = WeakSet()
-"""The classes that this process has sent out in snapshots."""
+_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+"""The classes that have left or entered this process by value."""
+_copies: WeakSet[type] = WeakSet()
+"""Those among them that another process defined."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     futures: list[Future[Any]] | None = None
-    snapshot = False
+    new_locks = False
 
-    def reducer_override(self, obj: object) -> object:
-        if isinstance(obj, Future):
+    def reducer_override(self, obj: Any) -> object:
+        kind = type(obj)
+        if issubclass(kind, type):
+            return _by_value(obj, super().reducer_override(obj))
+        if issubclass(kind, Future):
             if self.futures is None:
                 raise pickle.PicklingError("a future can only be passed as an argument")
             self.futures.append(obj)
             return _result, (len(self.futures) - 1,)
-        if isinstance(obj, FunctionType) and is_decorated(obj):
-            return _undecorated, (obj.__module__, obj.__qualname__)
-        if self.snapshot and isinstance(obj, type):
-            _originals.add(obj)
+        if kind is FunctionType and is_decorated(obj):
+            return _imported, (obj.__module__, f"{obj.__qualname__}.function")
+        if kind is CACHED and not is_named(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is cached_property:  # it holds a lock before Python 3.12
+            return kind, (obj.func,), {"attrname": obj.attrname}
+        if kind is WeakKeyDictionary:  # as `singledispatch` has
+            return kind, (dict(obj),)
+        if kind in (MethodType, BuiltinFunctionType) and (module := random_module_of(obj)):
+            return _imported, (module, obj.__name__)
+        if self.new_locks and kind in LOCKS:
+            return _new_lock, (LOCKS[kind],)
         return super().reducer_override(obj)
 
 
-class _Unpickler(pickle.Unpickler):
-    """A class that went out by value and comes back in a result would have its methods replaced by copies."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if name == "_class_setstate" and module.startswith("cloudpickle"):
-            return lambda cls, state: cls if cls in _originals else found(cls, state)
-        return found
-
-
-def dumps(value: object, futures: list[Future[Any]] | None = None, snapshot: bool = False) -> bytes:
+def dumps(
+    value: object, futures: list[Future[Any]] | None = None, snapshot: bool = False, new_locks: bool = False
+) -> bytes:
     """Futures inside `value` are added to `futures`, and leave gaps that `loads` fills."""
     if type(value) in ATOMS:
         return pickle.dumps(value, 5)
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
-    pickler.futures, pickler.snapshot = futures, snapshot
+    pickler.futures, pickler.new_locks = futures, new_locks
     pickler.dump(value)
     return file.getvalue()
 
 
 def loads(data: bytes, results: Sequence[object] = ()) -> Any:
-    if results:
-        _loading.results = results
-        try:
-            return loads(data)
-        finally:
-            del _loading.results
-    if _originals and b"_class_setstate" in data:
-        return _Unpickler(io.BytesIO(data)).load()
-    return pickle.loads(data)
+    if not results:
+        return pickle.loads(data)
+    _loading.results = results
+    try:
+        return pickle.loads(data)
+    finally:
+        del _loading.results
 
 
 def load_value(value: Value, run_dir: str) -> Any:
@@ -88,7 +96,7 @@ def load_value(value: Value, run_dir: str) -> Any:
 
 def with_results(data: bytes, results: list[Value], run_dir: str) -> bytes:
     """A pickle that fills its own gaps, from recorded values."""
-    return pickle.dumps(_Filled(data, results, run_dir), 5)
+    return pickle.dumps(Call(_fill, data, results, run_dir), 5)
 
 
 def is_decorated(function: FunctionType) -> bool:
@@ -98,8 +106,64 @@ def is_decorated(function: FunctionType) -> bool:
     return is_task and function.__module__ != "__main__" and getattr(holder, "function", None) is function
 
 
-def _undecorated(module: str, name: str) -> object:
-    return attrgetter(f"{name}.function")(import_module(module))
+def is_named(value: Any) -> bool:
+    """Whether an importable module has it under its own name."""
+    try:
+        found = attrgetter(value.__qualname__)(sys.modules[value.__module__])
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return found is value and value.__module__ != "__main__"
+
+
+def random_module_of(method: Any) -> str | None:
+    """`from random import random` gives a method of a hidden generator. Its copies would all draw the same numbers."""
+    if type(method.__self__).__name__ in ("Random", "RandomState"):
+        for module in ("random", "numpy.random"):
+            if getattr(sys.modules.get(module), method.__name__, None) is method:
+                return module
+    return None
+
+
+def _by_value(cls: type, reduced: Any) -> object:
+    """cloudpickle would define a class anew each time that it arrives, and overwrite the original with its copy."""
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    make, arguments, state, _, _, fill = reduced
+    identity = arguments[-2]
+    _classes[identity] = cls
+    return _class, (identity, make, arguments), (fill, state), None, None, _fill_class
+
+
+def _class(identity: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    cls = _classes.get(identity)
+    if cls is None:
+        cls = _classes[identity] = make(*arguments)
+        _copies.add(cls)
+    return cls
+
+
+def _fill_class(cls: type, filling: tuple[Callable[..., object], Any]) -> None:
+    if cls not in _copies:
+        return
+    fill, state = filling
+    if not issubclass(cls, Enum):
+        # What an earlier snapshot or task has left on it.
+        for name in vars(cls).keys() - state[0].keys():
+            if not name.startswith(("__", "_abc_")) and not isinstance(vars(cls)[name], MemberDescriptorType):
+                type.__delattr__(cls, name)
+    fill(cls, state)
+
+
+def _imported(module: str, name: str) -> object:
+    return attrgetter(name)(import_module(module))
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return lru_cache(**parameters)(function)
+
+
+def _new_lock(kind: str) -> object:
+    return getattr(threading, kind)()
 
 
 def _result(index: int) -> object:
@@ -110,9 +174,11 @@ def _fill(data: bytes, results: list[Value], run_dir: str) -> object:
     return loads(data, [load_value(result, run_dir) for result in results])
 
 
-class _Filled:
-    def __init__(self, *arguments: object) -> None:
-        self._arguments = arguments
+class Call:
+    """Unpickles as what the function returns."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _fill, self._arguments
+        return self._reduced

@@ -8,24 +8,32 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import import_module, invalidate_caches
+from functools import reduce
+from importlib import import_module, invalidate_caches, reload
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from rhapsody.client import pickling
-from rhapsody.client.definitions import Fingerprint, fingerprint
-from rhapsody.client.digest import Unhashable, atoms_as_bytes, digest, hash_bytes
+from rhapsody.client.definitions import Fingerprint, digest_of_variable, fingerprint
+from rhapsody.client.digest import Unhashable, atoms_as_bytes, hash_bytes
 from rhapsody.client.pickling import ATOMS
 from rhapsody.journal import segments
 from rhapsody.messages.tasks import Code, ModuleValue
 from rhapsody.messages.values import INLINE_LIMIT, Blob
+
+_ABSENT = object()
+_DEFINED = (FunctionType, type)
+_RELOADS = "<reloads>"
+"""In place of a variable's name: the digest tells how often the script was seen to reload the module."""
 
 
 @dataclass(slots=True)
 class Snapshot:
     code: Code
     fingerprint: Fingerprint
+    path: list[str]
     derived: dict[Any, Any] = field(default_factory=dict)
     """For whatever callers work out from a snapshot, and want to lose with it."""
 
@@ -38,23 +46,24 @@ class Snapshots:
         self._node = node
         self._latest: WeakKeyDictionary[Callable[..., Any], Snapshot] = WeakKeyDictionary()
         self._stored: dict[bytes, Blob] = {}
+        self._module_values: dict[tuple[str, str], ModuleValue] = {}
+        self._imports: dict[str, tuple[object, int]] = {}
 
     def of_callable(self, function: Callable[..., Any]) -> Snapshot:
         """A function or class is pickled again only if what it refers to has changed."""
-        reusable = isinstance(function, FunctionType | type) or (
+        reusable = isinstance(function, _DEFINED) or (
             isinstance(function, BuiltinFunctionType) and isinstance(function.__self__, ModuleType)
         )
-        if reusable and (latest := self._latest.get(function)) and latest.fingerprint.is_current():
+        latest = self._latest.get(function) if reusable else None
+        if latest and latest.path == sys.path and latest.fingerprint.is_current():
             return latest
-        pickled = pickling.dumps(function, snapshot=True)
+        pickled = pickling.dumps(function)
         found = fingerprint(function)
-        values = [
-            ModuleValue(module, name, hashed, self._blob(pickling.dumps(vars(sys.modules[module])[name])))
-            for (module, name), hashed in found.module_values.items()
-        ]
-        identity = hash_bytes(b"".join([pickled, *found.module_values.values()]))
+        values = self._values(found)
+        identity = hash_bytes(b"".join([pickled, *(value.digest for value in values)]))
         import_path = [os.path.abspath(folder) for folder in sys.path]
-        snapshot = Snapshot(Code(identity, self._blob(pickled), import_path, values, found.stateful), found)
+        code = Code(identity, self._blob(pickled), import_path, values, found.stateful)
+        snapshot = Snapshot(code, found, sys.path.copy())
         if reusable:
             self._latest[function] = snapshot
         return snapshot
@@ -65,20 +74,38 @@ class Snapshots:
         if ATOMS.issuperset(map(type, args)) and (not kwargs or ATOMS.issuperset(map(type, kwargs.values()))):
             pickled, content = pickle.dumps((args, kwargs), 5), atoms_as_bytes((args, kwargs))
         else:
-            pickled = pickling.dumps((args, kwargs), futures, snapshot=True)
-            content = self._content((args, kwargs))
+            pickled = pickling.dumps((args, kwargs), futures)
+            found = fingerprint((args, kwargs))
+            content = found.key
+            if values := self._values(found):
+                pickled = pickle.dumps(pickling.Call(_load_arguments, pickled, values, self._run_dir), 5)
         return pickled if len(pickled) <= INLINE_LIMIT else self._blob(pickled), content, futures
 
-    def _content(self, arguments: object) -> bytes:
-        try:
-            hashed, definitions = digest(arguments)
-        except Unhashable:
-            return os.urandom(16)
-        for definition in definitions:
-            if isinstance(definition, ModuleType):
-                return os.urandom(16)  # nothing tells which of its variables the task will use
-            hashed += self.of_callable(definition).fingerprint.key
-        return hashed
+    def _values(self, found: Fingerprint) -> list[ModuleValue]:
+        values = []
+        for module in reversed(found.modules):
+            if module != "__main__" and (count := self._reloads(module)):
+                values.append(ModuleValue(module, _RELOADS, count.to_bytes(4), b""))
+        for (module, name), hashed in found.module_values.items():
+            known = self._module_values.get((module, name))
+            if not known or known.digest != hashed:
+                try:
+                    value = attrgetter(name)(sys.modules[module])
+                    pickled = pickling.dumps(value, new_locks=True)
+                except Exception:
+                    continue  # each worker has the one that its own import made
+                known = ModuleValue(module, name, hashed or fingerprint(value).key, self._blob(pickled))
+                self._module_values[module, name] = known
+            values.append(known)
+        return values
+
+    def _reloads(self, module: str) -> int:
+        """A reload, as in a notebook, gives the module a new spec. Warm workers would go on with the old code."""
+        spec = getattr(sys.modules.get(module), "__spec__", None)
+        known, count = self._imports.get(module, (spec, 0))
+        count += known is not spec
+        self._imports[module] = spec, count
+        return count
 
     def _blob(self, pickled: bytes) -> Blob:
         """A large value is written once, however many tasks get it."""
@@ -98,32 +125,92 @@ class Restorer:
     def __init__(self, run_dir: str) -> None:
         self._run_dir = run_dir
         self._loaded: OrderedDict[bytes, Callable[..., Any]] = OrderedDict()
-        self._module_values: dict[tuple[str, str], bytes] = {}
         self._import_path: list[str] = []
 
     def restore(self, code: Code) -> Callable[..., Any]:
+        self.extend_path(code)
+        if code.module_values or _modules.patched:
+            _modules.unpatch(code.module_values)
+            _modules.update(code.module_values, self._run_dir)
         function = self._loaded.get(code.digest)
         if function is None:
-            if code.import_path != self._import_path:
-                self._import_path = code.import_path
-                sys.path[:] = dict.fromkeys([*code.import_path, *sys.path])
-                invalidate_caches()
             function = pickling.load_value(code.pickled, self._run_dir)
             if not code.stateful:
                 self._loaded[code.digest] = function
                 if len(self._loaded) > self._MOST_KEPT:
                     self._loaded.popitem(last=False)
-        for value in code.module_values:
-            if self._module_values.get((value.module, value.name)) != value.digest:
-                self._set(value)
         return function
 
-    def _set(self, value: ModuleValue) -> None:
-        """A variable that the script left as the import made it stays the very object that the import made."""
-        module = import_module(value.module)
-        unchanged = False
-        with suppress(Unhashable, AttributeError):
-            unchanged = digest(getattr(module, value.name))[0] == value.digest
-        if not unchanged:
-            setattr(module, value.name, pickling.load_value(value.pickled, self._run_dir))
-        self._module_values[value.module, value.name] = value.digest
+    def extend_path(self, code: Code) -> None:
+        """Makes importable what was so in the script."""
+        if code.import_path != self._import_path:
+            self._import_path = code.import_path
+            sys.path[:] = dict.fromkeys([*code.import_path, *sys.path])
+            invalidate_caches()
+
+
+class _Modules:
+    """The variables of the user's modules in a worker. What tasks do to one lasts until the script changes it."""
+
+    def __init__(self) -> None:
+        self._digests: dict[tuple[str, str], bytes] = {}
+        self.patched: dict[tuple[str, str], object] = {}
+        """What the import made, where a snapshot says nothing once the script has put it back."""
+
+    def update(self, values: list[ModuleValue], run_dir: str) -> None:
+        for value in values:
+            variable = value.module, value.name
+            if self._digests.get(variable) == value.digest:
+                continue
+            if value.name == _RELOADS:
+                self._reload(value)
+                continue
+            owner, name = _owner(*variable)
+            ours = getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, _ABSENT)
+            # One that the script left as the import made it stays that very object: it may be a sentinel.
+            if ours is _ABSENT or not _has_digest(ours, value.digest):
+                setattr(owner, name, pickling.load_value(value.pickled, run_dir))
+                is_code = callable(ours) or hasattr(type(ours), "__get__")
+                if is_code or (ours is _ABSENT and isinstance(owner, type)):
+                    self.patched.setdefault(variable, ours)
+            self._digests[variable] = value.digest
+
+    def _reload(self, value: ModuleValue) -> None:
+        if value.digest < self._digests.get((value.module, _RELOADS), b""):
+            return
+        if value.module in sys.modules:
+            reload(sys.modules[value.module])
+        self._digests = {variable: known for variable, known in self._digests.items() if variable[0] != value.module}
+        self.patched = {variable: known for variable, known in self.patched.items() if variable[0] != value.module}
+        self._digests[value.module, _RELOADS] = value.digest
+
+    def unpatch(self, values: list[ModuleValue]) -> None:
+        for variable in self.patched.keys() - {(value.module, value.name) for value in values}:
+            original = self.patched.pop(variable)
+            self._digests.pop(variable, None)
+            if original is _ABSENT:
+                with suppress(AttributeError):
+                    delattr(*_owner(*variable))
+            else:
+                setattr(*_owner(*variable), original)
+
+
+_modules = _Modules()
+
+
+def _owner(module: str, dotted: str) -> tuple[Any, str]:
+    *path, name = dotted.split(".")
+    return reduce(getattr, path, import_module(module)), name
+
+
+def _has_digest(value: object, wanted: bytes) -> bool:
+    try:
+        return (digest_of_variable(value) or fingerprint(value).key) == wanted
+    except Unhashable:
+        return False
+
+
+def _load_arguments(pickled: bytes, values: list[ModuleValue], run_dir: str) -> object:
+    """Functions and objects among the arguments read modules too."""
+    _modules.update(values, run_dir)
+    return pickle.loads(pickled)

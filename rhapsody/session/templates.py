@@ -12,6 +12,7 @@ from weakref import finalize
 from msgspec import msgpack
 
 from rhapsody.client import failures
+from rhapsody.client.definitions import fingerprint
 from rhapsody.client.digest import atoms_as_bytes, hash_bytes
 from rhapsody.client.snapshot import Snapshot, Snapshots
 from rhapsody.errors import SpecError
@@ -73,7 +74,7 @@ class Templates:
             retries=spec.retries,
             timeout=spec.timeout,
         )
-        prepared = _prepare(template, snapshot)
+        prepared = _prepare(template, snapshot, spec.sandbox)
         self._of_spec[id(spec)] = (snapshot, folder, prepared)
         return prepared
 
@@ -91,7 +92,8 @@ class Templates:
             start_timeout=spec.start_timeout,
             env=tuple(sorted(spec.env.items())),
         )
-        return plan, hash_bytes(snapshot.fingerprint.key + atoms_as_bytes((spec.name, plan.env)))
+        named = fingerprint(None, spec.model.partition(":")[0]).key if isinstance(spec.model, str) else b""
+        return plan, hash_bytes(snapshot.fingerprint.key + named + atoms_as_bytes((spec.name, plan.env)))
 
     def _snapshot(self, function: Callable[..., Any], name: str = "") -> Snapshot:
         try:
@@ -122,7 +124,7 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _prepare(template: Template, snapshot: Snapshot | None) -> Prepared:
+def _prepare(template: Template, snapshot: Snapshot | None, sandbox: bool = False) -> Prepared:
     try:
         template.digest = hash_bytes(msgpack.encode(template))
     except UnicodeEncodeError as error:
@@ -136,6 +138,7 @@ def _prepare(template: Template, snapshot: Snapshot | None) -> Prepared:
         template.files,
         template.inputs,
         template.workdir,
+        sandbox,
     )
     identity = hash_bytes(atoms_as_bytes(fields))
     return Prepared(template, identity, identity + template.shape.ranks.to_bytes(4))
