@@ -30,11 +30,15 @@ class Capacity:
     def keep(self, service: str, shape: Shape, slot: Slot | None) -> Placement | None:
         """Sets a replica aside where it runs, or where it would fit. None if it fits nowhere."""
         placement = [(slot.node, 1)] if slot else self._ledger.place(shape)
-        if placement:
-            self._ledger.take(shape, slot) if slot else self._ledger.grant(shape, placement)
-            self._placements.clear()
-            if shape.cores or shape.gpu_units or shape.memory:
-                self._services[service] = None
+        if placement is None:
+            return None
+        if slot:
+            self._ledger.take(shape, slot)
+        else:
+            self._ledger.grant(shape, placement)
+        self._placements.clear()
+        if shape.cores or shape.gpu_units or shape.memory:
+            self._services[service] = None
         return placement
 
     def place(self, shape: Shape) -> Placement | None:
@@ -65,6 +69,8 @@ class Capacity:
         memory = max(account.memory for account in accounts)
         if shape.memory > memory:
             return f"{largest} {format_size(memory)}", spread
+        if not shape.ranks:
+            return "no node has room for that", ""
         rooms = [self._ledger.room(account, shape) for account in accounts]
         if per_node := min(shape.ranks_per_node, shape.ranks):
             nodes = sum(room >= per_node for room in rooms)

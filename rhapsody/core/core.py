@@ -1,12 +1,12 @@
 """The rules of a run, one handler per event."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+from rhapsody.core.cancellations import CANCELLED, Cancellations
 from rhapsody.core.capacity import Capacity, describe
 from rhapsody.core.ledger import Ledger
-from rhapsody.core.scheduler import Lease, Scheduler
+from rhapsody.core.scheduler import Scheduler
 from rhapsody.core.supervisor import Supervisor
 from rhapsody.core.tasks import Tasks, TaskState
 from rhapsody.messages import control, services
@@ -15,22 +15,13 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.control import Reply
 from rhapsody.messages.plugins import SchedulingPolicy
 from rhapsody.messages.records import Progress, Retried, Started
-from rhapsody.messages.tasks import Fulfil, Kill, Outcome, Promise, Recall, Report, Settled, Submit
+from rhapsody.messages.tasks import Fulfil, Kill, Outcome, Promise, Report, Settled, Submit
 from rhapsody.messages.values import Failure
 
 OVERDUE_SECONDS = 0.05
 """A task that runs this long loses the ones that were sent ahead behind it."""
 MOST_LOSSES = 3
 """How often a task runs again for free after losing a node. It may be what brings them down."""
-CANCELLED = Failure("cancelled", "was cancelled")
-
-
-@dataclass(slots=True)
-class _Cancellation:
-    """A request to cancel a task that is out on a lease. Only its agent knows whether it has started."""
-
-    even_running: bool = False
-    tickets: list[tuple[int, bool]] = field(default_factory=list)
 
 
 class Core:
@@ -39,7 +30,7 @@ class Core:
         self.tasks = Tasks()
         self.scheduler = Scheduler(self.ledger, Capacity(nodes), self.tasks, policy)
         self.supervisor = Supervisor(self.ledger)
-        self._cancelling: dict[int, _Cancellation] = {}
+        self.cancellations = Cancellations(self.tasks, self.scheduler)
         self._began = self._metered = now
         self._core_seconds = 0.0
         self._handlers: dict[type, Callable[[Any, float], Iterable[Message]]] = {
@@ -48,9 +39,9 @@ class Core:
             Fulfil: self.on_fulfil,
             Report: self.on_report,
             control.CheckFit: self.on_check_fit,
-            control.IsRunning: self.on_is_running,
-            control.Cancel: self.on_cancel,
-            control.CancelQueued: self.on_cancel_queued,
+            control.IsRunning: self.cancellations.on_is_running,
+            control.Cancel: self.cancellations.on_cancel,
+            control.CancelQueued: self.cancellations.on_cancel_queued,
             control.NodeLost: self.on_node_lost,
             control.Tick: self.on_tick,
             control.Goodbye: self.on_goodbye,
@@ -127,35 +118,21 @@ class Core:
     def on_check_fit(self, question: control.CheckFit, now: float) -> Iterator[Message]:
         yield Reply(question.ticket, failure=self.scheduler.capacity.refusal(question.shape))
 
-    def on_is_running(self, question: control.IsRunning, now: float) -> Iterator[Message]:
-        task = self.tasks.unfinished.get(question.task)
-        yield Reply(question.ticket, task is not None and self._has_started(task))
-
-    def on_cancel(self, question: control.Cancel, now: float) -> Iterator[Message]:
-        task = self.tasks.unfinished.get(question.task)
-        if task is None:
-            yield Reply(question.ticket)
-            return
-        if question.even_running or not self._has_started(task):
-            yield from self._cancel(task, question.even_running)
-        cancellation = self._cancelling.setdefault(question.task, _Cancellation())
-        cancellation.tickets.append((question.ticket, question.even_running))
-
-    def on_cancel_queued(self, question: control.CancelQueued, now: float) -> Iterator[Message]:
-        for task in list(reversed(self.tasks.unfinished.values())):
-            if not self._has_started(task):
-                yield from self._cancel(task, even_running=False)
-        yield Reply(question.ticket)
-
     def on_node_lost(self, event: control.NodeLost, now: float) -> Iterator[Message]:
         """A lost node is not the task's fault, so it costs no retry."""
         self.ledger.remove_node(event.node)
         yield from self.supervisor.on_node_lost(event.node)
+        yield from self._check_fit_again()
         for lease in list(self.scheduler.leases.values()):
             if lease.node == event.node:
-                running = lease.running
-                lost = Outcome(running.submission.task, running.attempts, event.node, failure=self._loss(event))
-                yield from self.on_report(Report(lease.id, [lost], list(lease.tasks)[1:]), now)
+                running, *ahead = lease.tasks.values()
+                loss = Failure("node_lost", f"lost its node {event.node} ({event.cause})")
+                lost = Outcome(running.submission.task, running.attempts, event.node, failure=loss)
+                yield from self._after_failure(running, lost)
+                for task in reversed(ahead):
+                    self._take_back(task)
+                lease.tasks.clear()
+                self.scheduler.update(lease)
             elif any(slot.node == event.node for slot in lease.grant):
                 # Its ranks on other nodes are still alive, and keep their cores until they are not.
                 yield Kill(lease.node, lease.id, lease.running.submission.task)
@@ -163,46 +140,25 @@ class Core:
     def on_tick(self, event: control.Tick, now: float) -> Iterator[Message]:
         for lease in self.scheduler.leases.values():
             running = lease.running
-            if lease.announced != running.submission.task:
-                lease.announced = running.submission.task
-                yield Started(lease.announced, running.attempts, lease.node)
+            attempt = (running.submission.task, running.attempts)
+            if lease.announced != attempt:
+                lease.announced = attempt
+                yield Started(*attempt, lease.node)
             if len(lease.tasks) > 1 and now - lease.since > OVERDUE_SECONDS and not lease.sealed:
                 self.scheduler.learn(lease.template.name, now - lease.since)
-                yield from self._recall(lease)
+                yield from self.scheduler.recall(lease)
         yield from self.supervisor.on_tick(now)
 
     def on_goodbye(self, event: control.Goodbye, now: float) -> Iterator[Message]:
-        for task in list(reversed(self.tasks.unfinished.values())):
-            yield from self._cancel(task, even_running=True)
+        yield from self.cancellations.cancel_all(even_running=True)
         yield from self.supervisor.close_all()
-
-    def _has_started(self, task: TaskState) -> bool:
-        if task.lease:
-            return self.scheduler.leases[task.lease].running is task or task.attempts > 1
-        return task.attempts > 0
-
-    def _cancel(self, task: TaskState, even_running: bool) -> Iterator[Message]:
-        if not task.lease:
-            self.tasks.drop(task, CANCELLED)
-            return
-        lease = self.scheduler.leases[task.lease]
-        self._cancelling.setdefault(task.submission.task, _Cancellation()).even_running |= even_running
-        yield from self._recall(lease)
-        if even_running:
-            yield Kill(lease.node, lease.id, task.submission.task)
-
-    def _recall(self, lease: Lease) -> Iterator[Message]:
-        if not lease.sealed:
-            lease.sealed = True
-            self.scheduler.update(lease)
-            yield Recall(lease.node, lease.id)
 
     def _take_back(self, task: TaskState) -> None:
         """It never started, so this was no attempt."""
         task.lease = 0
         task.attempts -= 1
         self.tasks.put_back(task)
-        if task.submission.task in self._cancelling:
+        if task.submission.task in self.cancellations.pending:
             self.tasks.drop(task, CANCELLED)
         elif refusal := self.scheduler.capacity.refusal(task.template.shape):
             self.tasks.drop(task, refusal)
@@ -212,7 +168,7 @@ class Core:
         grant = self.scheduler.leases[task.lease].grant
         task.lease = 0
         lost = next((slot.node for slot in grant if slot.node not in self.ledger.accounts), None)
-        cancellation = self._cancelling.get(outcome.task)
+        cancellation = self.cancellations.pending.get(outcome.task)
         if cancellation and cancellation.even_running:
             outcome.failure, again = CANCELLED, False
         elif lost:
@@ -231,15 +187,11 @@ class Core:
             return
         self.tasks.settle(outcome)
 
-    @staticmethod
-    def _loss(event: control.NodeLost) -> Failure:
-        return Failure("node_lost", f"lost its node {event.node} ({event.cause})")
-
     def _conclude(self, commands: list[Message]) -> list[Message]:
         if self.supervisor.changed:
             commands += self._check_fit_again()
-        if self._cancelling:
-            commands += self._answer_cancellations()
+        if self.cancellations.pending:
+            commands += self.cancellations.answer()
         if self.tasks.settled:
             # Ahead of the replies, so that a future is settled by the time its `cancel` returns.
             commands.insert(0, Settled(self.tasks.settled))
@@ -254,20 +206,6 @@ class Core:
                 self.tasks.drop(task, refusal)
         return commands
 
-    def _answer_cancellations(self) -> Iterator[Message]:
-        for task_id, cancellation in list(self._cancelling.items()):
-            task = self.tasks.unfinished.get(task_id)
-            too_late = task is None or self._has_started(task)
-            unanswered = []
-            for ticket, even_running in cancellation.tickets:
-                if task is None or (too_late and not even_running):
-                    yield Reply(ticket)
-                else:
-                    unanswered.append((ticket, even_running))
-            cancellation.tickets = unanswered
-            if task is None or (too_late and not cancellation.even_running):
-                del self._cancelling[task_id]
-
     def _longest_wait(self) -> str:
         if self.supervisor.missing:
             plan = self.supervisor.missing[0][0].plan
@@ -275,7 +213,9 @@ class Core:
         if self.scheduler.reserved_for in self.tasks.queues:
             task = self.tasks.first(self.scheduler.reserved_for)
             return f"task {task.submission.task} {task.template.name!r} waits for {describe(task.template.shape)}"
-        return "tasks wait for a future from outside the session" if self.tasks.promises else ""
+        if self.tasks.promises and self.tasks.waiting:
+            return "tasks wait for a future from outside the session"
+        return ""
 
     def _meter(self, now: float) -> None:
         self._core_seconds += (now - self._metered) * (self.ledger.cores - self.ledger.free_cores)

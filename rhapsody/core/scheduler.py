@@ -9,7 +9,7 @@ from rhapsody.core.ledger import Ledger
 from rhapsody.core.tasks import Tasks, TaskState
 from rhapsody.messages.allocation import Grant, Placement, Shape
 from rhapsody.messages.plugins import Admit, SchedulingPolicy
-from rhapsody.messages.tasks import Attempt, Run, Template
+from rhapsody.messages.tasks import Attempt, Recall, Run, Template
 
 AHEAD_SECONDS = 0.01
 """How much work a lease holds, by what its tasks have been seen to take."""
@@ -26,8 +26,8 @@ class Lease:
     tasks: dict[int, TaskState] = field(default_factory=dict)
     sealed: bool = False
     """It gets no more tasks."""
-    announced: int = 0
-    """The last task that the journal has as started."""
+    announced: tuple[int, int] | None = None
+    """The last task and attempt that the journal has as started."""
 
     @property
     def node(self) -> str:
@@ -71,8 +71,13 @@ class Scheduler:
                 self.reserved_for = self.reserved_for or decision.shape
                 self._ledger.reserve(decision.shape, decision.placement)
         for shape in self._hungry.keys() & self._tasks.queues.keys():
-            avoided = for_replicas if shape == self.reserved_for else self._ledger.reserved
-            yield from self._send_ahead(shape, avoided)
+            yield from self._send_ahead(shape, for_replicas if shape == self.reserved_for else self._yielding(shape))
+
+    def recall(self, lease: Lease) -> Iterator[Recall]:
+        if not lease.sealed:
+            lease.sealed = True
+            self.update(lease)
+            yield Recall(lease.node, lease.id)
 
     def learn(self, name: str, seconds: float) -> None:
         """Quick to believe a longer duration, since that is the safe side."""
@@ -98,6 +103,12 @@ class Scheduler:
         run = self._send(lease, 1)
         self.update(lease)
         return run
+
+    def _yielding(self, shape: Shape) -> Collection[str]:
+        """The nodes on which this shape's leases must run dry, so that older tasks get their turn."""
+        if self.reserved_for and self.oldest([self.reserved_for]) == shape:
+            return self._ledger.reserved_against(shape)
+        return self._ledger.reserved
 
     def _send_ahead(self, shape: Shape, avoided: Collection[str]) -> Iterator[Run]:
         share = -(len(self._tasks.queues[shape]) // -len(self._hungry[shape]))

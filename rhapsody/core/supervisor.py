@@ -1,13 +1,13 @@
 """Gives every service its placement, readiness, restarts, scaling and drain."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import count
 
-from rhapsody.core.broadcasts import Broadcasts
 from rhapsody.core.capacity import Capacity, describe
 from rhapsody.core.ledger import Ledger
-from rhapsody.messages.allocation import Placement, Slot
+from rhapsody.core.services import Layout, Replica, ServiceState
+from rhapsody.messages.allocation import Placement
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import (
     Broadcast,
@@ -18,7 +18,6 @@ from rhapsody.messages.control import (
     StartService,
     StopService,
 )
-from rhapsody.messages.records import ServiceStatus
 from rhapsody.messages.services import (
     Applied,
     Apply,
@@ -26,55 +25,10 @@ from rhapsody.messages.services import (
     ReplicaLoaded,
     Routes,
     ServiceFailed,
-    ServicePlan,
     StartReplica,
     StopReplica,
 )
 from rhapsody.messages.values import Failure
-
-
-@dataclass(slots=True)
-class Replica:
-    id: int
-    service: "ServiceState"
-    slot: Slot
-    loaded: bool = False
-    catching_up: set[int] = field(default_factory=set)
-    """The broadcasts that it must have before it serves."""
-    stopping: bool = False
-
-    @property
-    def ready(self) -> bool:
-        return self.loaded and not self.catching_up and not self.stopping
-
-
-@dataclass(slots=True)
-class ServiceState:
-    plan: ServicePlan
-    generation: int
-    wanted: int
-    restarts_left: int
-    replicas: dict[int, Replica] = field(default_factory=dict)
-    broadcasts: Broadcasts = field(default_factory=Broadcasts)
-    unplaced_since: float | None = None
-    """Since when it has had no replica at all."""
-    closed: Failure | None = None
-    failed: bool = False
-    stop_tickets: list[int] = field(default_factory=list)
-
-    @property
-    def kept(self) -> list[Replica]:
-        return [replica for replica in self.replicas.values() if not replica.stopping]
-
-    @property
-    def ready(self) -> dict[int, str]:
-        return {replica.id: replica.slot.node for replica in self.replicas.values() if replica.ready}
-
-    def status(self) -> ServiceStatus:
-        if self.closed:
-            cause = self.closed.message if self.failed else ""
-            return ServiceStatus("failed" if self.failed else "stopped", 0, 0, cause)
-        return ServiceStatus("ready" if self.ready else "starting", len(self.ready), self.wanted)
 
 
 class Supervisor:
@@ -91,14 +45,15 @@ class Supervisor:
 
     def on_start(self, question: StartService, now: float) -> Iterator[Message]:
         plan = question.plan
+        service = ServiceState(plan, next(self._generations), 0, plan.restarts)
         if plan.name in self.services and not self.services[plan.name].closed:
             refusal: Failure | None = Failure("unfit", "is running already. Stop it, or use another name")
         else:
-            refusal = self._refusal(plan, plan.replicas)
+            refusal = self._refusal(service, plan.replicas)
         if refusal:
             yield Reply(question.ticket, failure=refusal)
             return
-        service = ServiceState(plan, next(self._generations), plan.replicas, plan.restarts)
+        service.wanted = plan.replicas
         self.services[plan.name] = service
         self.changed = True
         yield self._routes(service)
@@ -149,6 +104,7 @@ class Supervisor:
         """A replica that missed its start-up deadline is not restarted, since it would idle as long again."""
         if replica := self.replicas.get(event.replica):
             self._remove(replica)
+            self.changed = True
             if event.failure.reason == "timeout" and not replica.stopping:
                 yield from self._shrink(replica.service, event.failure, f"a replica {event.failure.message}")
             elif not replica.stopping:
@@ -158,9 +114,11 @@ class Supervisor:
     def on_node_lost(self, node: str) -> Iterator[Message]:
         """A lost node is not the service's fault, so it costs no restart."""
         self.changed = True
-        for replica in [replica for replica in self.replicas.values() if replica.slot.node == node]:
+        lost = [replica for replica in self.replicas.values() if replica.slot.node == node]
+        for replica in lost:
             self._remove(replica)
-            yield from self._announce(replica.service)
+        for service in {replica.service.generation: replica.service for replica in lost}.values():
+            yield from self._announce(service)
 
     def on_tick(self, now: float) -> Iterator[Message]:
         """The tasks in a replica's way may be the very ones that wait for its answers, so this wait ends too."""
@@ -182,11 +140,14 @@ class Supervisor:
 
     def place_replicas(self) -> Iterator[Message]:
         """Replicas go ahead of tasks: one that does not fit yet reserves its place."""
+        mixed = len({service.plan.shape for service, _ in self.missing}) > 1
         for service, planned in self.missing:
             shape = service.plan.shape
-            if placement := self._ledger.place(shape):
-                replica = Replica(next(self._ids), service, self._ledger.grant(shape, placement)[0])
-                self.replicas[replica.id] = service.replicas[replica.id] = replica
+            placement = self._ledger.place(shape)
+            if placement and placement != planned and mixed and self._displaces_another(service, placement):
+                placement = planned if self._ledger.room(self._ledger.accounts[planned[0][0]], shape) else None
+            if placement:
+                replica = self._add(service, placement)
                 self.changed = True
                 yield StartReplica(replica.id, replica.slot, service.plan)
             else:
@@ -195,41 +156,39 @@ class Supervisor:
     def replan(self) -> tuple[Capacity, list[Message]]:
         """Works out what is left for tasks, and gives up the replicas that no longer fit."""
         commands: list[Message] = []
-        while True:
-            self.changed = False
-            capacity, self.missing, unfit = self._plan()
-            if unfit is None:
-                return capacity, commands
-            refusal = capacity.refusal(unfit.plan.shape)
+        while unfit := (layout := self._layout()).unfit:
+            refusal = layout.capacity.refusal(unfit.plan.shape)
             assert refusal
             commands += self._shrink(unfit, refusal, f"a replica {refusal.message}")
+        self.missing, self.changed = layout.missing, False
+        return layout.capacity, commands
 
-    def _plan(self) -> tuple[Capacity, list[tuple[ServiceState, Placement]], ServiceState | None]:
-        capacity = Capacity(account.info for account in self._ledger.accounts.values())
-        for replica in self.replicas.values():
-            if not replica.stopping:
-                capacity.keep(replica.service.plan.name, replica.service.plan.shape, replica.slot)
-        missing = []
-        for service in self.services.values():
-            for _ in range(service.wanted - len(service.kept)):
-                placement = capacity.keep(service.plan.name, service.plan.shape, None)
-                if placement is None:
-                    return capacity, [], service
-                missing.append((service, placement))
-        return capacity, missing, None
+    def _layout(self) -> Layout:
+        return Layout(self._ledger, self.services.values())
 
-    def _refusal(self, plan: ServicePlan, more: int) -> Failure | None:
-        capacity, _, _ = self._plan()
-        if more > 0 and (refusal := capacity.refusal(plan.shape)):
+    def _displaces_another(self, service: ServiceState, placement: Placement) -> bool:
+        """What happens to be free now may be the only place for another service's replica."""
+        trial = self._add(service, placement)
+        unfit = self._layout().unfit
+        self._remove(trial)
+        return unfit is not None
+
+    def _refusal(self, service: ServiceState, wanted: int) -> Failure | None:
+        """Tries the very layout that `replan` would make, so that what is accepted is not given up at once."""
+        plan, more = service.plan, wanted - service.wanted
+        proposed = self.services | {plan.name: replace(service, wanted=wanted)}
+        if more <= 0 or not Layout(self._ledger, proposed.values()).unfit:
+            return None
+        capacity = self._layout().capacity
+        if refusal := capacity.refusal(plan.shape):
             return refusal
-        for fitting in range(more):
-            if not capacity.keep(plan.name, plan.shape, None):
-                each = describe(plan.shape)
-                return Failure("unfit", f"asks for {more} new replicas of {each}, but there is room for {fitting}")
-        return None
+        room = 0
+        while room < more - 1 and capacity.keep(plan.name, plan.shape, None):
+            room += 1
+        return Failure("unfit", f"asks for {more} new replicas of {describe(plan.shape)}, but there is room for {room}")
 
     def _scale(self, service: ServiceState, question: Scale) -> Iterator[Message]:
-        refusal = self._refusal(service.plan, question.replicas - service.wanted)
+        refusal = self._refusal(service, question.replicas)
         if not refusal:
             service.wanted = question.replicas
             self.changed = True
@@ -275,10 +234,14 @@ class Supervisor:
         replica.stopping = self.changed = True
         yield StopReplica(replica.slot.node, replica.id)
 
+    def _add(self, service: ServiceState, placement: Placement) -> Replica:
+        replica = Replica(next(self._ids), service, self._ledger.grant_replica(service.plan.shape, placement))
+        self.replicas[replica.id] = service.replicas[replica.id] = replica
+        return replica
+
     def _remove(self, replica: Replica) -> None:
         del self.replicas[replica.id], replica.service.replicas[replica.id]
-        self._ledger.release(replica.service.plan.shape, (replica.slot,))
-        self.changed = True
+        self._ledger.release_replica(replica.service.plan.shape, replica.slot)
 
     def _announce(self, service: ServiceState) -> Iterator[Message]:
         """Tells the gateways, and those who wait, what has become of the service."""

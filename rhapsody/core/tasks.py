@@ -21,6 +21,8 @@ class TaskState(Struct, gc=False):
     attempts: int = 0
     failures: int = 0
     losses: int = 0
+    seen_running: bool = False
+    """Somebody may have been told that it has started."""
 
 
 class Tasks:

@@ -1,0 +1,195 @@
+"""What must hold after every event."""
+
+from collections import Counter
+
+from rhapsody.core.core import MOST_LOSSES
+from rhapsody.messages import control, records, services, tasks
+from rhapsody.messages.allocation import GPU_UNITS
+
+
+class Witness:
+    """Keeps its own account from the events and commands alone, and holds the core's state against it."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.leases = {}
+        """Each lease's first Run, and its unreported tasks."""
+        self.replicas = {}
+        self.loaded = set()
+        self.applied = set()
+        self.weights = {}
+        """By service and generation, the ticket of each method's latest broadcast."""
+        self.settled, self.answered, self.started = set(), set(), set()
+        self.finished = Counter()
+
+    def before(self, event):
+        known = self.cluster.tasks
+        match event:
+            case tasks.Report():
+                _, out = self.leases[event.lease]
+                for task in [outcome.task for outcome in event.outcomes] + event.returned:
+                    out.remove(task)
+                if not out:
+                    del self.leases[event.lease]
+            case control.NodeLost():
+                self.leases = {id_: held for id_, held in self.leases.items() if held[0].grant[0].node != event.node}
+                self.replicas = {id_: start for id_, start in self.replicas.items() if start.slot.node != event.node}
+            case services.ReplicaLoaded():
+                self.loaded.add(event.replica)
+            case services.Applied(failure=None):
+                self.applied.add((event.replica, event.broadcast))
+            case services.ReplicaGone():
+                del self.replicas[event.replica]
+            case control.Cancel():
+                known[event.task].cancelled = True
+                known[event.task].terminated |= event.even_running
+            case control.CancelQueued() | control.Goodbye():
+                for task in known.values():
+                    task.cancelled = True
+                    task.terminated |= isinstance(event, control.Goodbye)
+
+    def see(self, command):
+        match command:
+            case tasks.Run():
+                self._see_run(command)
+            case tasks.Settled():
+                for outcome in command.outcomes:
+                    self._see_outcome(outcome)
+            case records.Retried(outcome):
+                task = self.cluster.tasks[outcome.task]
+                reasons = [*task.retried, outcome.failure.reason]
+                assert outcome.attempt == len(reasons)
+                assert reasons.count("node_lost") <= MOST_LOSSES
+                assert len(reasons) - reasons.count("node_lost") <= task.template.retries
+                assert not task.terminated
+            case records.Started():
+                assert command.attempt == len(self.cluster.tasks[command.task].retried) + 1
+            case control.Reply():
+                self._see_reply(command)
+            case services.StartReplica():
+                assert command.replica not in self.started
+                self.started.add(command.replica)
+                self.replicas[command.replica] = command
+            case services.Routes():
+                for replica, node in command.replicas.items():
+                    assert replica in self.loaded and self.replicas[replica].slot.node == node
+                    for ticket in self.weights.get((command.service, command.generation), {}).values():
+                        assert (replica, ticket) in self.applied, "a replica serves without the latest broadcast"
+
+    def _see_run(self, run):
+        first, out = self.leases.setdefault(run.lease, (run, []))
+        assert (run.grant, run.template.shape) == (first.grant, first.template.shape)
+        assert all(slot.node in self.cluster.nodes for slot in run.grant)
+        shape = run.template.shape
+        assert len(run.grant) == (shape.ranks or 1)
+        if shape.ranks_per_node:
+            *full, last = Counter(slot.node for slot in run.grant).values()
+            assert set(full) <= {shape.ranks_per_node} and last <= shape.ranks_per_node
+        for attempt in run.attempts:
+            task = self.cluster.tasks[attempt.task]
+            assert task.template is run.template and attempt.task not in self.settled and not task.terminated
+            assert attempt.number == len(task.retried) + 1
+            for dependency in task.dependencies:
+                outcome = self.cluster.tasks[dependency].outcome
+                assert outcome and not outcome.failure, "it runs before its dependency is done"
+            out.append(attempt.task)
+
+    def _see_outcome(self, outcome):
+        task = self.cluster.tasks[outcome.task]
+        assert outcome.task not in self.settled
+        assert not any(outcome.task in out for _, out in self.leases.values()), "its processes may still be alive"
+        self.settled.add(outcome.task)
+        reason = outcome.failure and outcome.failure.reason
+        self.finished[{None: "done", "cancelled": "cancelled"}.get(reason, "failed")] += 1
+        assert outcome.attempt in (0, len(task.retried) + 1)
+        if reason is None:
+            assert task.ran_on
+        elif reason == "cancelled" and not task.terminated:
+            assert task.cancelled and not task.said_to_run
+            assert not any(node in self.cluster.nodes for node in task.ran_on), "it had started"
+        elif reason == "dependency":
+            origin = self.cluster.tasks[outcome.failure.origin]
+            assert not task.ran_on and (outcome.failure.origin in self.settled or origin.outcome.failure)
+        elif reason in ("raised", "signal") and "cannot run again" not in outcome.failure.message:
+            assert len(task.retried) - task.retried.count("node_lost") == task.template.retries
+
+    def _see_reply(self, reply):
+        assert reply.ticket not in self.answered
+        self.answered.add(reply.ticket)
+        match question := self.cluster.questions[reply.ticket]:
+            case control.IsRunning() if question.task not in self.settled:
+                task = self.cluster.tasks[question.task]
+                assert reply.answer or not task.said_to_run
+                task.said_to_run = reply.answer
+            case control.Cancel() if question.task not in self.settled:
+                assert not question.even_running, "terminate returns before the task has ended"
+                self.cluster.tasks[question.task].said_to_run = True
+            case control.Broadcast() if not reply.failure:
+                routes = self.cluster.routes[question.service]
+                assert all((replica, reply.ticket) in self.applied for replica in routes.replicas)
+                self.weights.setdefault((routes.service, routes.generation), {})[question.method] = reply.ticket
+
+    def check(self):
+        self._check_ledger()
+        self._check_tasks()
+        for service in self.cluster.core.supervisor.services.values():
+            missing = sum(other is service for other, _ in self.cluster.core.supervisor.missing)
+            assert len(service.kept) + missing == service.wanted
+            assert bool(service.closed) == (service.wanted == 0)
+            assert self.cluster.routes[service.plan.name].replicas == service.ready
+
+    def _check_ledger(self):
+        ledger, nodes = self.cluster.core.ledger, self.cluster.nodes
+        kept = [(start.plan.shape, start.slot) for start in self.replicas.values()]
+        leased = [(run.template.shape, slot) for run, _ in self.leases.values() for slot in run.grant]
+        assert ledger.accounts.keys() == nodes.keys()
+        for name, info in nodes.items():
+            account = ledger.accounts[name]
+            held = [(shape, slot) for shape, slot in kept + leased if slot.node == name]
+            cores = [core for _, slot in held for core in slot.cores]
+            assert sorted([*cores, *account.cores]) == list(range(len(info.cores))), "a core is lost or granted twice"
+            for gpu in info.gpus:
+                assert 0 <= account.gpus[gpu] == GPU_UNITS - _units(held, name, gpu)
+                assert account.kept[gpu] == _units(kept, name, gpu)
+            assert 0 <= account.memory == info.memory - sum(shape.memory for shape, _ in held)
+            assert account.unpinned == sum(not shape.cores for shape, _ in held)
+            for shape, slot in held:
+                assert len(slot.cores) == shape.cores and len(set(slot.gpus)) == -(shape.gpu_units // -GPU_UNITS)
+                assert set(slot.cpus) == {cpu for core in slot.cores for cpu in info.cores[core]}
+        free = {name: len(account.cores) for name, account in ledger.accounts.items()}
+        assert (ledger.cores, ledger.free_cores) == (sum(len(n.cores) for n in nodes.values()), sum(free.values()))
+        indexed = [(name, cores) for cores, accounts in ledger._by_free_cores.items() for name in accounts]
+        assert sorted(indexed) == sorted(free.items()) and all(ledger._by_free_cores.values())
+
+    def _check_tasks(self):
+        core, known = self.cluster.core, self.cluster.tasks
+        unfinished = {id_: task for id_, task in known.items() if task.template and not task.outcome}
+        waiting = [id_ for id_, task in unfinished.items() if not all(known[d].outcome for d in task.dependencies)]
+        queued = [id_ for queue in core.tasks.queues.values() for id_ in queue]
+        leased = [id_ for _, out in self.leases.values() for id_ in out]
+        assert sorted(waiting + queued + leased) == list(unfinished) == list(core.tasks.unfinished)
+        assert {id_: list(lease.tasks) for id_, lease in core.scheduler.leases.items()} == {
+            id_: out for id_, (_, out) in self.leases.items()
+        }
+        assert all(core.tasks.queues.values())
+        for shape in {unfinished[id_].template.shape for id_ in waiting + queued}:
+            assert core.scheduler.capacity.place(shape), "it waits for what it can never get"
+        for id_ in waiting:
+            assert not any(known[d].outcome and known[d].outcome.failure for d in known[id_].dependencies)
+        progress, running = core.progress(self.cluster.now), len(self.leases)
+        open_ = Counter(waiting=len(waiting), ready=len(queued) + len(leased) - running, running=running)
+        assert Counter(progress.tasks) == open_ + self.finished
+        assert progress.cores_held == core.ledger.cores - core.ledger.free_cores
+
+    def check_drained(self):
+        cluster, core = self.cluster, self.cluster.core
+        assert [id_ for id_, task in cluster.tasks.items() if not task.outcome] == []
+        assert [question for ticket, question in cluster.questions.items() if ticket not in self.answered] == []
+        assert not (core.supervisor.missing or core.cancellations.pending or core.scheduler._hungry)
+        assert not (core.tasks._dependents or core.progress(cluster.now).waiting)
+        for service in core.supervisor.services.values():
+            assert len(service.ready) == service.wanted
+
+
+def _units(held, node, gpu):
+    return sum(min(shape.gpu_units, GPU_UNITS) for shape, slot in held if slot.node == node and gpu in slot.gpus)

@@ -1,0 +1,282 @@
+"""The real core and policy, between a model of the script and a model of the agents.
+
+Messages between the core and a node keep their order, and arrive when the test says so.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import count
+
+import invariants
+
+from rhapsody.core.core import Core
+from rhapsody.messages import control, records, services, tasks
+from rhapsody.messages.allocation import GPU_UNITS, NodeInfo, Shape
+from rhapsody.messages.values import Failure
+from rhapsody.policies.in_order import InOrder
+
+GIB = 1 << 30
+RAISED = Failure("raised", "raised ValueError")
+DIED = Failure("signal", "died")
+
+
+def node(name, cores, gpus=0, memory=8):
+    threads = tuple((core, core + cores) for core in range(cores))
+    return NodeInfo(name, threads, tuple(f"GPU-{gpu}" for gpu in range(gpus)), memory * GIB)
+
+
+def shape(ranks=0, cores=1, gpus=0, memory=0, ranks_per_node=0):
+    return Shape(ranks, cores, int(gpus * GPU_UNITS), memory * GIB, ranks_per_node)
+
+
+@dataclass
+class Task:
+    template: tasks.Template | None
+    """None for a promise."""
+    dependencies: tuple = ()
+    outcome: tasks.Outcome | None = None
+    retried: list = field(default_factory=list)
+    ran_on: list = field(default_factory=list)
+    """The node of each attempt that really started."""
+    cancelled: bool = False
+    terminated: bool = False
+    said_to_run: bool = False
+
+
+@dataclass
+class Worker:
+    """What runtimes/runner.py does with a lease."""
+
+    node: str
+    lease: int
+    pending: deque = field(default_factory=deque)
+    started: bool = False
+    verdict: Failure | None = None
+
+
+@dataclass
+class Replica:
+    start: services.StartReplica
+    loaded: bool = False
+    stopping: bool = False
+    inbox: deque = field(default_factory=deque)
+    applied: list = field(default_factory=list)
+
+
+class Cluster:
+    def __init__(self, *nodes, checked=True):
+        self.nodes = {info.name: info for info in nodes}
+        self.now = 0.0
+        self.core = Core(list(nodes), InOrder(), self.now)
+        self.witness = invariants.Witness(self) if checked else None
+        self.tasks, self.workers, self.replicas = {}, {}, {}
+        self.to_node = {name: deque() for name in self.nodes}
+        self.from_node = {name: deque() for name in self.nodes}
+        self.questions, self.replies, self.routes = {}, {}, {}
+        self.sent = defaultdict(list)
+        """The core's commands, by type."""
+        self._ids, self._tickets, self._templates = count(1), count(1), {}
+
+    # The script.
+
+    def submit(self, name="task", *, needs=(), after=(), retries=0, **resources):
+        return self.submit_many(1, name, needs=needs, after=after, retries=retries, **resources)[0]
+
+    def submit_many(self, many, name="task", *, needs=(), after=(), retries=0, **resources):
+        key = (name, retries, shape(**resources))
+        template = self._templates.setdefault(key, tasks.Template(name, "workers", "/", key[2], retries=retries))
+        ids = [next(self._ids) for _ in range(many)]
+        self.tasks |= {task: Task(template, (*needs, *after)) for task in ids}
+        self.handle(tasks.Submit(template, [tasks.Submission(task, b"", b"", (*needs,), (*after,)) for task in ids]))
+        return ids
+
+    def promise(self):
+        self.tasks[promise := next(self._ids)] = Task(None)
+        self.handle(tasks.Promise(promise))
+        return promise
+
+    def fulfil(self, promise, failure=None):
+        self.tasks[promise].outcome = tasks.Outcome(promise, value=None if failure else b"", failure=failure)
+        self.handle(tasks.Fulfil(self.tasks[promise].outcome))
+
+    def ask(self, kind, *fields):
+        ticket = next(self._tickets)
+        self.questions[ticket] = kind(ticket, *fields)
+        self.handle(self.questions[ticket])
+        return ticket
+
+    def answer(self, kind, *fields):
+        return self.replies[self.ask(kind, *fields)]
+
+    def start(self, name, replicas=1, restarts=0, start_timeout=600.0, **resources):
+        model = tasks.Code(b"", b"", [], [], False)
+        plan = services.ServicePlan(name, shape(**resources), model, "/", replicas, 1, restarts, start_timeout)
+        return self.answer(control.StartService, plan)
+
+    def broadcast(self, service, method, arguments=b""):
+        return self.ask(control.Broadcast, service, 0, method, arguments)
+
+    def failure(self, task):
+        return self.tasks[task].outcome.failure
+
+    def state(self, task):
+        if self.tasks[task].outcome is None:
+            return "running" if task in self.running() else "pending"
+        return self.failure(task).reason if self.failure(task) else "done"
+
+    # The controller.
+
+    def handle(self, event):
+        if self.witness:
+            self.witness.before(event)
+        self._dispatch(self.core.handle(event, self.now))
+
+    def decide(self):
+        self._dispatch(self.core.decide(self.now))
+
+    def tick(self, seconds=0.1):
+        self.now += seconds
+        self.handle(control.Tick())
+
+    def lose(self, name):
+        del self.nodes[name], self.to_node[name], self.from_node[name]
+        self.workers = {lease: worker for lease, worker in self.workers.items() if worker.node != name}
+        self.replicas = {id_: replica for id_, replica in self.replicas.items() if replica.start.slot.node != name}
+        self.handle(control.NodeLost(name, "it no longer answers"))
+
+    def _dispatch(self, commands):
+        for command in commands:
+            if self.witness:
+                self.witness.see(command)
+            self.sent[type(command)].append(command)
+            match command:
+                case tasks.Settled():
+                    for outcome in command.outcomes:
+                        self.tasks[outcome.task].outcome = outcome
+                case records.Retried():
+                    self.tasks[command.outcome.task].retried.append(command.outcome.failure.reason)
+                case control.Reply():
+                    self.replies[command.ticket] = command
+                case services.Routes():
+                    self.routes[command.service] = command
+                case tasks.Run():
+                    self.to_node[command.grant[0].node].append(command)
+                case services.StartReplica():
+                    self.to_node[command.slot.node].append(command)
+                case tasks.Recall() | tasks.Kill() | services.StopReplica() | services.Apply():
+                    self.to_node[command.node].append(command)
+        if self.witness:
+            self.witness.check()
+
+    # The agents.
+
+    def deliver_to(self, name):
+        match command := self.to_node[name].popleft():
+            case tasks.Run():
+                self.workers.setdefault(command.lease, Worker(name, command.lease)).pending += command.attempts
+            case tasks.Recall() if (worker := self.workers.get(command.lease)) and not worker.verdict:
+                self._report(worker, keep=1)
+            case tasks.Kill() if (worker := self.workers.get(command.lease)) and not worker.verdict:
+                self._report(worker, keep=worker.started)
+                if worker.started and worker.pending[0].task == command.task:
+                    worker.verdict = Failure("cancelled", "was cancelled")
+            case services.StartReplica():
+                self.replicas[command.replica] = Replica(command)
+            case services.Apply() if command.replica in self.replicas:
+                self.replicas[command.replica].inbox.append(command)
+            case services.StopReplica() if command.replica in self.replicas:
+                self.replicas[command.replica].stopping = True
+
+    def deliver_from(self, name):
+        self.handle(self.from_node[name].popleft())
+
+    def begin(self, worker):
+        if not worker.started:
+            worker.started = True
+            self.tasks[worker.pending[0].task].ran_on.append(worker.node)
+
+    def end(self, worker, failures=(None,), seconds=1.0):
+        """The first attempts end, and share a report. A worker that was told to end does so instead."""
+        if worker.verdict:
+            return self.die(worker)
+        outcomes = [self._outcome(worker, failure, seconds) for failure in failures[: len(worker.pending)]]
+        self._report(worker, len(worker.pending), outcomes)
+
+    def die(self, worker):
+        outcomes = [self._outcome(worker, worker.verdict or DIED, 1.0)] if worker.started else []
+        self._report(worker, 0, outcomes)
+
+    def load(self, replica):
+        replica.loaded = True
+        self._tell(replica, services.ReplicaLoaded(replica.start.replica))
+
+    def apply(self, replica, failure=None):
+        command = replica.inbox.popleft()
+        replica.applied.append(command)
+        self._tell(replica, services.Applied(command.replica, command.broadcast, None if failure else b"", failure))
+
+    def end_replica(self, replica, failure=DIED):
+        del self.replicas[replica.start.replica]
+        self._tell(replica, services.ReplicaGone(replica.start.replica, failure))
+
+    def _tell(self, replica, message):
+        self.from_node[replica.start.slot.node].append(message)
+
+    def _outcome(self, worker, failure, seconds):
+        self.begin(worker)
+        attempt, worker.started = worker.pending.popleft(), False
+        value, failure = (None, Failure(failure.reason, failure.message)) if failure else (b"", None)
+        return tasks.Outcome(attempt.task, attempt.number, worker.node, self.now - seconds, self.now, value, failure)
+
+    def _report(self, worker, keep, outcomes=()):
+        returned = [worker.pending.pop().task for _ in range(len(worker.pending) - keep)][::-1]
+        if outcomes or returned:
+            self.from_node[worker.node].append(tasks.Report(worker.lease, list(outcomes), returned))
+        if not worker.pending:
+            del self.workers[worker.lease]
+
+    # Stories.
+
+    def running(self):
+        return {worker.pending[0].task: worker for worker in self.workers.values() if worker.started}
+
+    def exchange(self):
+        """Every message arrives, and every worker takes up its first attempt."""
+        self.decide()
+        while any(self.to_node.values()) or any(self.from_node.values()):
+            for name in self.nodes:
+                while self.to_node[name]:
+                    self.deliver_to(name)
+                while self.from_node[name]:
+                    self.deliver_from(name)
+            self.decide()
+        for worker in self.workers.values():
+            self.begin(worker)
+
+    def settle(self):
+        """All happens that can without a task's end: replicas load and stop, and killed workers die."""
+        while True:
+            self.exchange()
+            for worker in [worker for worker in self.workers.values() if worker.verdict]:
+                self.die(worker)
+            for replica in list(self.replicas.values()):
+                if replica.stopping:
+                    self.end_replica(replica)
+                elif not replica.loaded:
+                    self.load(replica)
+                elif replica.inbox:
+                    self.apply(replica)
+            if not any(self.from_node.values()):
+                return
+
+    def finish(self, task, failure=None, seconds=1.0):
+        self.settle()
+        self.end(self.running()[task], [failure], seconds)
+        self.settle()
+
+    def drain(self):
+        self.settle()
+        while self.workers:
+            for worker in list(self.workers.values()):
+                self.end(worker, [None] * len(worker.pending))
+            self.settle()

@@ -1,0 +1,202 @@
+"""Random runs. `invariants.Witness` checks each after every event."""
+
+from random import Random
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from simulated import DIED, RAISED, Cluster, node, shape
+
+from rhapsody.core.ledger import Ledger
+from rhapsody.messages import control
+from rhapsody.messages.values import Failure
+
+SERVICES = "abc"
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def some(rng, candidates):
+    """One of them in a list, or none if there is none."""
+    candidates = list(candidates)
+    return [rng.choice(candidates)] if candidates else []
+
+
+def resources(rng, cores=(1, 1, 1, 2, 3)):
+    gpus = rng.choice([0] * 8 + [0.25, 0.5, 0.6, 1, 2])
+    return {"cores": rng.choice(cores), "gpus": gpus, "memory": rng.choice([0, 0, 0, 0, 1, 3])}
+
+
+def submit(run, rng):
+    fields = resources(rng)
+    if rng.random() < 0.4:
+        fields |= {"ranks": rng.randint(1, 5), "ranks_per_node": rng.choice([0, 0, 1, 2])}
+    for kind in ("needs", "after"):
+        fields[kind] = [task for _ in range(rng.choice([0, 0, 0, 1, 2])) for task in some(rng, list(run.tasks)[-8:])]
+    run.submit_many(rng.choice([1, 1, 2]), rng.choice("xy"), retries=rng.choice([0, 1, 2]), **fields)
+
+
+def submit_small(run, rng):
+    if len(run.core.tasks.unfinished) < 30:
+        run.submit_many(rng.randint(1, 12), "x", retries=rng.choice([0, 1]))
+
+
+def promise(run, rng):
+    if rng.random() < 0.5:
+        run.promise()
+    else:
+        for id_ in some(rng, open_promises(run)):
+            run.fulfil(id_, rng.choice([None, None, RAISED]))
+
+
+def open_promises(run):
+    return [id_ for id_, task in run.tasks.items() if not task.template and not task.outcome]
+
+
+def ask_about_task(run, rng):
+    leased = [task for lease in run.core.scheduler.leases.values() for task in lease.tasks]
+    said_to_run = [id_ for id_ in run.core.tasks.unfinished if run.tasks[id_].said_to_run]
+    anything = [id_ for id_, task in run.tasks.items() if task.template]
+    for task in some(rng, rng.choice([leased, leased, said_to_run, anything])):
+        if rng.random() < 0.4:
+            run.ask(control.IsRunning, task)
+        else:
+            run.ask(control.Cancel, task, rng.random() < 0.4)
+
+
+def cancel_queued(run, rng):
+    run.ask(control.CancelQueued)
+
+
+def tick(run, rng):
+    run.tick(rng.choice([0.01, 0.1, 5]))
+
+
+def start_service(run, rng):
+    options = {"replicas": rng.randint(1, 3), "restarts": rng.randint(0, 2), "start_timeout": rng.choice([3, 600])}
+    run.start(rng.choice(SERVICES), **options, **resources(rng, cores=(0, 0, 1, 1, 2)))
+
+
+def ask_service(run, rng):
+    name = rng.choice([*run.routes, *run.routes, "unknown"])
+    generation = rng.choice([0, 0, 0, rng.randint(1, 4)])
+    broadcast = (control.Broadcast, rng.choice(["load", "tune"]), b"")
+    scale = (control.Scale, rng.randint(1, 4))
+    kind, *fields = rng.choice([broadcast] * 4 + [scale] * 3 + [(control.StopService,), (control.CountReplicas,)])
+    run.ask(kind, name, generation, *fields)
+
+
+def lose_node(run, rng):
+    for name in some(rng, run.nodes):
+        run.lose(name)
+
+
+def deliver_to(run, rng):
+    for name in some(rng, [name for name in run.nodes if run.to_node[name]]):
+        for _ in range(rng.randint(1, len(run.to_node[name]))):
+            run.deliver_to(name)
+
+
+def deliver_from(run, rng):
+    for name in some(rng, [name for name in run.nodes if run.from_node[name]]):
+        for _ in range(rng.randint(1, len(run.from_node[name]))):
+            run.deliver_from(name)
+
+
+def work(run, rng):
+    for worker in some(rng, run.workers.values()):
+        if rng.random() < 0.3:
+            run.begin(worker)
+        else:
+            failures = rng.choices([None, RAISED], [4, 1], k=rng.choice([1, 1, 3]))
+            run.end(worker, failures, seconds=rng.choice([0.001, 0.001, 0.001, 0.003]))
+
+
+def kill_worker(run, rng):
+    for worker in some(rng, run.workers.values()):
+        run.die(worker)
+
+
+def serve(run, rng):
+    for replica in some(rng, run.replicas.values()):
+        if replica.stopping and rng.random() < 0.5:
+            run.end_replica(replica)
+        elif not replica.loaded:
+            run.load(replica)
+        elif replica.inbox:
+            run.apply(replica, RAISED if rng.random() < 0.15 else None)
+
+
+def kill_replica(run, rng):
+    for replica in some(rng, run.replicas.values()):
+        run.end_replica(replica, DIED if replica.loaded else rng.choice([DIED, Failure("timeout", "was late")]))
+
+
+ALWAYS = {deliver_to: 20, deliver_from: 20, work: 20, serve: 10}
+SOMETIMES = {
+    submit: 8,
+    submit_small: 5,
+    promise: 2,
+    ask_about_task: 10,
+    cancel_queued: 0.5,
+    tick: 3,
+    start_service: 2,
+    ask_service: 5,
+    lose_node: 0.7,
+    kill_worker: 3,
+    kill_replica: 1.5,
+}
+
+machines = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 3), st.sampled_from([4, 8])), min_size=1, max_size=4)
+
+
+def nodes_of(sizes):
+    return [node(f"n{number}", *size) for number, size in enumerate(sizes, 1)]
+
+
+def play(sizes, seed, steps):
+    rng = Random(seed)
+    run = Cluster(*nodes_of(sizes))
+    # Each run leaves some kinds of event out, and so goes deeper into the others.
+    weights = ALWAYS | {action: weight for action, weight in SOMETIMES.items() if rng.random() < 0.75}
+    for _ in range(steps):
+        (action,) = rng.choices(list(weights), list(weights.values()))
+        action(run, rng)
+        if rng.random() < 0.5:
+            run.decide()
+    for id_ in open_promises(run):
+        run.fulfil(id_)
+    if rng.random() < 0.7:
+        run.drain()
+        run.witness.check_drained()
+    run.handle(control.Goodbye())
+    run.settle()
+    run.witness.check_drained()
+    assert not run.workers and not run.replicas
+    assert run.core.ledger.free_cores == run.core.ledger.cores
+
+
+@seeded(250)
+@given(machines, st.integers(0, 2**32))
+def test_any_run_keeps_the_invariants_and_drains(sizes, seed):
+    play(sizes, seed, steps=300)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@seeded(1500)
+@given(machines, st.integers(0, 2**32), st.sampled_from([100, 300, 1500]))
+def test_many_long_runs_keep_the_invariants_and_drain(sizes, seed, steps):
+    play(sizes, seed, steps)
+
+
+@seeded(300)
+@given(machines, st.integers(1, 9), st.integers(0, 3), st.integers(1, 2), st.sampled_from([0, 0.4, 1]))
+def test_whether_a_shape_fits_does_not_depend_on_the_order_of_nodes(sizes, ranks, per_node, cores, gpus):
+    """Or a task that was accepted could wait for ever on an idle allocation."""
+    nodes, wanted = nodes_of(sizes), shape(ranks, cores, gpus, 0, per_node)
+    assert bool(Ledger(nodes).place(wanted)) == bool(Ledger(reversed(nodes)).place(wanted))
