@@ -25,8 +25,10 @@ class Executor:
         self._restorer = Restorer(place.run_dir)
         self._cpus: set[int] = set()
         self._streams = (sys.stdout, sys.stderr)
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+        for stream in self._streams:
+            if isinstance(stream, io.TextIOWrapper):
+                # Whole lines, so that logs are live and ranks do not cut into each other's.
+                stream.reconfigure(line_buffering=True, write_through=False, errors="backslashreplace")
 
     def move_to(self, grant: Grant) -> None:
         cpus = {cpu for slot in grant if slot.node == self._place.node for cpu in slot.cpus}
@@ -69,6 +71,8 @@ class Executor:
     def _perform(self, run: Run, attempt: Attempt) -> Value | Failure:
         place, code = self._place, run.template.function
         try:
+            if code:
+                self._restorer.extend_path(code)
             # The results first: they can hold older copies of the classes that the snapshots restore.
             results = [pickling.load_value(result, place.run_dir) for result in attempt.results]
             function = self._restorer.restore(code) if code else None

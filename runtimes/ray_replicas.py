@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+from functools import partial
+from pathlib import Path
 
 from msgspec import json
 
@@ -25,6 +27,9 @@ from rhapsody.runtimes.runner import START_SECONDS
 from rhapsody.serving.replica import DRAIN_SECONDS
 from rhapsody.wire import sockets
 from rhapsody.wire.channel import Channel, Listener
+
+_RAY_TRIES = 4
+_RAY_PAUSE_SECONDS = 1.5
 
 
 class RayReplica:
@@ -52,17 +57,28 @@ class RayReplica:
             self._end(stopped)
 
     async def _launch(self) -> None:
+        """Ray may have died a moment ago, which is not the model's fault. The agent then starts it again."""
         place = self._host.place
-        try:
-            await self._host.start_ray()
-        except RhapsodyError as error:
-            self._end(Failure("launch", f"could not start: {error}", _tail(segments.run_log(place.run_dir))))
-            return
         self._end_in(START_SECONDS, Failure("timeout", f"got no process from Ray within {START_SECONDS} s"))
-        self._ray = Channel(sockets.dial(place, place.node, sockets.RAY), lambda *_: None, self._on_death)
         arguments = [json.encode(place).decode(), str(self._start.replica)]
         env = slot_variables(self._start.slot, self._start.plan.env)
-        self._ray.send(SpawnActor("rhapsody.runtimes.replica_main:main", arguments, env))
+        cause = "Ray's process for it ended at once"
+        for _ in range(_RAY_TRIES):
+            try:
+                await self._host.start_ray()
+            except RhapsodyError as error:
+                cause = str(error)
+                break
+            actor_ended = asyncio.Event()
+            sock = sockets.dial(place, place.node, sockets.RAY)
+            self._ray = Channel(sock, lambda *_: None, partial(_set, actor_ended))
+            self._ray.send(SpawnActor("rhapsody.runtimes.replica_main:main", arguments, env))
+            await actor_ended.wait()
+            if self._replica:
+                self._on_death(self._replica)
+                return
+            await asyncio.sleep(_RAY_PAUSE_SECONDS)
+        self._end(Failure("launch", f"could not start: {cause}", _tail(segments.run_log(place.run_dir))))
 
     def _accept(self, sock: socket.socket) -> None:
         self._listener.close()
@@ -114,6 +130,10 @@ class RayReplica:
         self._host.tell(ReplicaGone(self._start.replica, failure))
 
 
-def _tail(log: object) -> str:
-    lines = segments.last_lines(segments.tail(str(log)))
+def _set(event: asyncio.Event, _: Channel) -> None:
+    event.set()
+
+
+def _tail(log: Path) -> str:
+    lines = segments.last_lines(segments.tail(log))
     return lines and f"The end of {log}:\n{lines}"

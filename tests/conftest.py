@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 
 import pytest
 
@@ -22,9 +23,10 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def shared_session(tmp_path_factory):
-    session = rh.Session(tmp_path_factory.mktemp("run"), cores=2)
-    yield session
-    session.shutdown(cancel_futures=True)
+    # Left by an exception, which cancels whatever a failed test has left running.
+    with suppress(EOFError), rh.Session(tmp_path_factory.mktemp("run"), cores=2) as session:
+        yield session
+        raise EOFError
 
 
 @pytest.fixture

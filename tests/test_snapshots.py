@@ -369,7 +369,6 @@ with rh.Session(cores=1) as s:
     )
 
 
-@pytest.mark.xfail(reason="results are loaded before `Restorer.extend_path` is called")
 def test_a_new_worker_can_load_a_result_whose_class_lies_beside_the_script(script):
     Path("app").mkdir()
     Path("app/things.py").write_text("class Thing(list): pass")

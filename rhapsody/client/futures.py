@@ -239,6 +239,6 @@ def recorded(future: concurrent.futures.Future[Any], run_dir: str) -> Value | Fa
             return future.recorded
         return pickling.dumps(pickling.load_value(future.recorded, future.source.run_dir))
     try:
-        return pickling.dumps(future.result(), snapshot=True)
+        return pickling.dumps(future.result())
     except Exception as error:
         return failures.mishap("serialization", "has a result that cannot be pickled", error)

@@ -60,9 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def dumps(
-    value: object, futures: list[Future[Any]] | None = None, snapshot: bool = False, new_locks: bool = False
-) -> bytes:
+def dumps(value: object, futures: list[Future[Any]] | None = None, new_locks: bool = False) -> bytes:
     """Futures inside `value` are added to `futures`, and leave gaps that `loads` fills."""
     if type(value) in ATOMS:
         return pickle.dumps(value, 5)

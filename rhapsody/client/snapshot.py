@@ -16,8 +16,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from rhapsody.client import pickling
-from rhapsody.client.definitions import Fingerprint, digest_of_variable, fingerprint
+from rhapsody.client.definitions import Fingerprint, fingerprint
 from rhapsody.client.digest import Unhashable, atoms_as_bytes, hash_bytes
+from rhapsody.client.module_values import digest_of_variable
 from rhapsody.client.pickling import ATOMS
 from rhapsody.journal import segments
 from rhapsody.messages.tasks import Code, ModuleValue

@@ -27,10 +27,10 @@ def main(launch: Launch, script: socket.socket) -> None:
     lifeline, heartbeat = os.pipe()
 
     def run_controller() -> None:
-        asyncio.run(Controller(launch, heartbeat).run(script))
+        asyncio.run(Controller(launch, heartbeat).run(script.dup()))
 
     try:
-        # The script's end of the link closes only when this process has cleared up, since it holds a copy of ours.
+        # Both processes keep `script` open to their end, so the script hears of it only when all is cleared up.
         trouble = keeper.keep(run_controller, launch.scratch, lifeline)
     finally:
         owner.owner_path(launch.run_dir).unlink(missing_ok=True)

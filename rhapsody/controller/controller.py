@@ -5,12 +5,12 @@ import gc
 import socket
 import time
 import traceback
-from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from rhapsody.client import failures
+from rhapsody.controller.agents import Agents
 from rhapsody.controller.allocation import Allocation
 from rhapsody.controller.recorder import Recorder
 from rhapsody.core.core import Core
@@ -33,8 +33,6 @@ class Controller:
         self._launch, self._heartbeat = launch, heartbeat
         self._core: Core | None = None
         self._inbox: list[Message] = []
-        self._agents: dict[str, Callable[[Message], None]] = {}
-        self._nodes: dict[Channel, str] = {}
         self._askers: dict[int, tuple[Channel, int]] = {}
         self._tickets = count(1)
         self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
@@ -63,11 +61,11 @@ class Controller:
         self._allocation = allocation = Allocation(self._launch, self._heartbeat)
         place = allocation.place
         enforce.adopt_run_environment(place)
-        Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_messages, self._on_close))
         cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
         # Even where this node has no cores to give, its agent runs the script's gateway.
-        self._agents[place.head] = Agent(place, cores, allocation.ray, self._post).handle
-        nodes = await allocation.bring_up(self._lose)
+        self._agents = Agents(place.head, Agent(place, cores, allocation.ray, self._on_event).handle, self._post)
+        Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_messages, self._agents.on_close))
+        nodes = await allocation.bring_up(self._agents.lose)
         self._core = Core(nodes, plugins.load("policies", "in-order")(), time.monotonic())
         self._recorder.record(records.RunStarted(time.time(), self._launch.script, nodes))
         self._round()
@@ -90,8 +88,7 @@ class Controller:
         if tick % 3 == 0:
             self._script.send(progress)
         if tick % 10 == 0:
-            for channel in self._nodes:
-                channel.send(control.Tick())
+            self._agents.probe()
 
     def _finish(self, cause: str) -> None:
         if self._core:
@@ -103,25 +100,25 @@ class Controller:
     def _on_messages(self, channel: Channel, messages: list[Message]) -> None:
         for message in messages:
             if isinstance(message, control.NodeUp):
-                self._nodes[channel] = message.node.name
-                self._agents[message.node.name] = channel.send
+                self._agents.add(message.node.name, channel)
                 self._allocation.on_node_up(message.node)
-                continue
-            if isinstance(message, control.Question):
+            elif isinstance(message, control.Probe):
+                self._agents.on_answer(channel, message)
+            elif isinstance(message, control.Question):
                 ticket = next(self._tickets)
                 self._askers[ticket], message.ticket = (channel, message.ticket), ticket
-            self._post(message)
+                self._post(message)
+            else:
+                self._on_event(message)
 
-    def _on_close(self, channel: Channel) -> None:
-        if channel in self._nodes:
-            self._lose(self._nodes[channel], "it no longer answers")
-
-    def _lose(self, node: str, cause: str) -> None:
-        for channel in [channel for channel, name in self._nodes.items() if name == node]:
-            channel.close()
-            del self._nodes[channel], self._agents[node]
-            self._script.send(control.Notice(f"lost node {node}: {cause}"))
-            self._post(control.NodeLost(node, cause))
+    def _on_event(self, event: Message) -> None:
+        """Ranks notice a dead node before we do, and their failure must not be taken for the task's own."""
+        if isinstance(event, tasks.Report) and event.outcomes and event.outcomes[0].failure and self._core:
+            lease = self._core.scheduler.leases.get(event.lease)
+            if lease and (others := {slot.node for slot in lease.grant} - {lease.node}):
+                self._agents.post_after_hearing_from(others, event)
+                return
+        self._post(event)
 
     def _post(self, event: Message) -> None:
         if not self._inbox:
@@ -142,7 +139,7 @@ class Controller:
         commands += self._recorded(core.decide(now))
         # Written before anybody is shown a result.
         self._recorder.commit()
-        for_clients = [command for command in commands if not self._to_agents(command)]
+        for_clients = [command for command in commands if not self._agents.send(command)]
         for command in for_clients:
             self._to_client(command)
         if self._goodbye and not core.scheduler.leases:
@@ -153,39 +150,28 @@ class Controller:
         if isinstance(event, tasks.Submit):
             event.template = self._templates.setdefault(event.template.digest, event.template)
             self._recorder.submitted(event)
-        elif isinstance(event, records.Printed | tasks.Fulfil | control.NodeLost):
+        elif isinstance(event, records.Printed | tasks.Fulfil):
             self._recorder.record(event)
+        elif isinstance(event, control.NodeLost):
+            self._recorder.record(event)
+            self._script.send(control.Notice(f"lost node {event.node}: {event.cause}"))
         elif isinstance(event, control.Goodbye):
             self._goodbye = event
             self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
         return not isinstance(event, records.Printed)
 
     def _recorded(self, commands: list[Message]) -> list[Message]:
+        """Puts outcomes in the journal, and gives attempts the results that they need from it."""
         for command in commands:
-            if isinstance(command, tasks.Settled):
+            if isinstance(command, tasks.Run):
+                for attempt in command.attempts:
+                    if attempt.needs:
+                        attempt.results = tuple(map(self._recorder.result, attempt.needs))
+            elif isinstance(command, tasks.Settled):
                 self._recorder.settled(command.outcomes)
             elif isinstance(command, records.Started | records.Retried):
                 self._recorder.record(command)
         return commands
-
-    def _to_agents(self, command: Message) -> bool:
-        if isinstance(command, tasks.Run):
-            for attempt in command.attempts:
-                if attempt.needs:
-                    attempt.results = tuple(map(self._recorder.result, attempt.needs))
-            nodes = [command.grant[0].node]
-        elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply):
-            nodes = [command.node]
-        elif isinstance(command, services.StartReplica):
-            nodes = [command.slot.node]
-        elif isinstance(command, services.Routes):
-            nodes = list(self._agents)
-        else:
-            return False
-        for node in nodes:
-            if send := self._agents.get(node):
-                send(command)
-        return True
 
     def _to_client(self, command: Message) -> None:
         if isinstance(command, control.Reply):

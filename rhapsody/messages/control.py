@@ -129,7 +129,13 @@ class Notice(Message):
 
 
 class Tick(Message):
-    """Time has passed. Sent to an agent, it tests the link."""
+    """Time has passed."""
+
+
+class Probe(Message):
+    """An agent sends this back."""
+
+    serial: int
 
 
 class Goodbye(Message):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 from rhapsody.messages.allocation import Grant, Place
 from rhapsody.messages.base import Message
+from rhapsody.messages.control import Probe
 from rhapsody.messages.plugins import ReplicaRunner, Runner
 from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
 from rhapsody.messages.tasks import Kill, Outcome, Recall, Report, Run
@@ -100,6 +101,8 @@ class Agent:
                 self._replicas[command.replica].stop()
             case Routes():
                 self._gateway.publish(command)
+            case Probe():
+                self._tell(command)
 
     def report(self, runner: Runner, outcomes: list[Outcome], returned: list[int]) -> None:
         tenancy = self._tenancies[runner]

@@ -22,6 +22,8 @@ _MOST_GATEWAY_DEATHS = 10
 _RAY_SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this only keeps Ray from looking for its own address on the way to 8.8.8.8.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "0",
@@ -103,8 +105,6 @@ class RayDaemon:
         # A user's own Ray settings could point at another cluster, or turn off the token.
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         env |= _RAY_SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(token_path)}
-        if self._arguments[1] == "127.0.0.1":
-            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # else Ray looks for its address on the way to 8.8.8.8
 
         def on_up(channel: Channel, messages: list[RayUp]) -> None:
             address.set_result(messages[0].address)

@@ -81,7 +81,7 @@ class Caller:
         future.target = target
         needs: list[concurrent.futures.Future[Any]] = []
         try:
-            future.input = pickling.dumps(value, needs, snapshot=True)
+            future.input = pickling.dumps(value, needs)
         except Exception as error:
             raise SpecError(f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}") from error
         call = next(self._ids)

@@ -63,7 +63,7 @@ class ServiceHandle(Keyed):
             raise SpecError(f"broadcast takes the name of a method first, not {method!r:.80}")
         needs: list[concurrent.futures.Future[Any]] = []
         try:
-            pickled = pickling.dumps((args, kwargs), needs, snapshot=True)
+            pickled = pickling.dumps((args, kwargs), needs)
         except Exception as error:
             raise SpecError(f"the arguments of {method!r} cannot be pickled: {failures.summary(error)}") from error
         concurrent.futures.wait(needs)

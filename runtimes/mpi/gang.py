@@ -9,6 +9,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from rhapsody.errors import SpecError
+from rhapsody.messages.control import Goodbye
 from rhapsody.messages.plugins import Host
 from rhapsody.messages.tasks import Outcome, Ready, Run
 from rhapsody.messages.values import ByRank, Failure, Stored
@@ -31,7 +32,7 @@ class Gang(ProcessRunner):
         self._ranks: dict[int, Channel] = {}
         self._outcomes: dict[Channel, Outcome] = {}
         self._patience: asyncio.TimerHandle | None = None
-        self._broken = False
+        self._broken = self._spent = False
         for capture in self._captures:
             capture.end_marks = 0
         name = f"gang-{first.lease}"
@@ -75,12 +76,15 @@ class Gang(ProcessRunner):
         for channel in self._channels:
             channel.close()
 
-    def _on_messages(self, channel: Channel, messages: list[Ready | Outcome]) -> None:
+    def _on_messages(self, channel: Channel, messages: list[Ready | Outcome | Goodbye]) -> None:
         for message in messages:
             if self._ending or self._broken:
                 return
             if isinstance(message, Ready):
                 self._on_rank_ready(channel, message)
+            elif isinstance(message, Goodbye):  # the task has finalized MPI
+                self._spent = True
+                self._host.gone(self)
             elif message.failure:
                 # Its peers may wait for it for ever, and MPI's state is unknown, so the gang ends here.
                 rank = next(rank for rank, theirs in self._ranks.items() if theirs is channel)
@@ -130,6 +134,8 @@ class Gang(ProcessRunner):
         values = [outcome.value for outcome in outcomes if isinstance(outcome.value, bytes | Stored)]
         start, end = min(outcome.start for outcome in outcomes), max(outcome.end for outcome in outcomes)
         self._conclude([replace(outcomes[0], start=start, end=end, value=ByRank(values))])
+        if self._spent:
+            self.close()
 
     def _wait_for_launcher(self, seconds: float, then: Callable[..., None], *arguments: object) -> None:
         self._wait_no_longer()

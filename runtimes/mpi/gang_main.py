@@ -2,23 +2,36 @@
 
 import os
 import sys
+from collections import deque
 
 from mpi4py import MPI
 from msgspec import json
 from msgspec.structs import replace
 
 from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import Goodbye
 from rhapsody.messages.tasks import Ready, Run
 from rhapsody.runtimes.execute import Executor
 from rhapsody.runtimes.output import END_MARK
 from rhapsody.wire import sockets
 from rhapsody.wire.connection import Connection
 
+_KEPT_COMMUNICATORS = 8
+
+
+def _free(comm: MPI.Comm) -> None:
+    """MPI would hand its unreceived messages, which have arrived by now, to the next communicator."""
+    status = MPI.Status()
+    while message := comm.Improbe(status=status):
+        message.Recv(bytearray(status.Get_count(MPI.BYTE)))
+    comm.Free()
+
 
 def main(agents_place: Place, name: str) -> None:
     place = replace(agents_place, node=os.environ["RHAPSODY_NODE"])
     agent = Connection(sockets.dial(place, agents_place.node, name))
     executor = Executor(place)
+    used: deque[MPI.Comm] = deque()
     agent.send(Ready(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size))
     for run in agent:
         assert isinstance(run, Run)
@@ -27,8 +40,12 @@ def main(agents_place: Place, name: str) -> None:
             # A communicator of its own keeps one task's stray messages from the next.
             comm = MPI.COMM_WORLD.Dup()
             outcome = executor.execute(run, attempt, comm)
-            if outcome.failure is None and comm != MPI.COMM_NULL and not MPI.Is_finalized():
-                comm.Free()
+            if MPI.Is_finalized():
+                agent.send(Goodbye())
+            elif outcome.failure is None and comm != MPI.COMM_NULL:
+                used.append(comm)
+                if len(used) > _KEPT_COMMUNICATORS:
+                    _free(used.popleft())
             os.write(1, END_MARK)
             os.write(2, END_MARK)
             agent.send(outcome)

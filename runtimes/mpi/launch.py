@@ -28,7 +28,7 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
     plugin = mpi if use_srun and mpi not in ("mpich", "openmpi") else None
     if linked and chosen and chosen is not linked.family and not plugin:
         raise SpecError(f"mpi={mpi!r} would start serial copies of a program that is linked with {linked.path}")
-    library = linked or (None if mpi or (use_srun and "SLURM_MPI_TYPE" in env) else families.of_mpi4py(env))
+    library = linked or (None if mpi else families.of_mpi4py(env))
     family = chosen or (library.family if library else None)
     if use_srun:
         prefix = _srun(run, place, plugin or (family.plugin if family else None))
@@ -41,7 +41,12 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
     rows = [(slot.node, slot.cpus, kept | slot_variables(slot, run.template.env)) for slot in run.grant]
     if len({(slot.node, slot.cpus) for slot in run.grant}) < len(run.grant):
         env = {"OMPI_MCA_mpi_yield_when_idle": "1"} | env  # pinning has wrapped around, so ranks share cores
-    table = rank.encode_table(rows, linked.family.wiring if linked and not plugin else (), place.scratch)
+    if chosen is families.CRAY or not (mpi or family):
+        wiring: tuple[str, ...] = ()
+    else:
+        expected = linked.family if linked else chosen if mpi else family
+        wiring = expected.wiring if expected and not plugin else families.MPICH.wiring + families.OPEN_MPI.wiring
+    table = rank.encode_table(rows, wiring, place.scratch)
     return [*prefix, *rank.wrap(argv)], env | {rank.TABLE: table}
 
 

@@ -1,0 +1,77 @@
+"""The controller's links to its agents, and whether their nodes are alive."""
+
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from rhapsody.messages import services, tasks
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import NodeLost, Probe
+from rhapsody.wire.channel import Channel
+
+
+class Agents:
+    def __init__(self, head: str, local: Callable[[Message], None], post: Callable[[Message], None]) -> None:
+        self._head, self._local, self._post = head, local, post
+        self._channels: dict[str, Channel] = {}
+        self._nodes: dict[Channel, str] = {}
+        self._serials = count(1)
+        self._held: dict[int, tuple[Message, set[str]]] = {}
+
+    def add(self, node: str, channel: Channel) -> None:
+        self._channels[node], self._nodes[channel] = channel, node
+
+    def send(self, command: Message) -> bool:
+        """Tells whether the command is one for agents."""
+        if isinstance(command, tasks.Run):
+            nodes = [command.grant[0].node]
+        elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply):
+            nodes = [command.node]
+        elif isinstance(command, services.StartReplica):
+            nodes = [command.slot.node]
+        elif isinstance(command, services.Routes):
+            nodes = [self._head, *self._channels]
+        else:
+            return False
+        for node in nodes:
+            if node == self._head:
+                self._local(command)
+            elif node in self._channels:
+                self._channels[node].send(command)
+        return True
+
+    def probe(self) -> None:
+        """Ray notices a dead node only when somebody has something to tell it."""
+        for channel in self._nodes:
+            channel.send(Probe(0))
+
+    def post_after_hearing_from(self, nodes: Iterable[str], event: Message) -> None:
+        """Posts the event when each of the nodes has answered or is known to be lost."""
+        serial = next(self._serials)
+        silent = self._channels.keys() & nodes
+        self._held[serial] = (event, silent)
+        for node in silent:
+            self._channels[node].send(Probe(serial))
+        self._hear(serial, self._head)
+
+    def on_answer(self, channel: Channel, probe: Probe) -> None:
+        if probe.serial in self._held:
+            self._hear(probe.serial, self._nodes[channel])
+
+    def on_close(self, channel: Channel) -> None:
+        if channel in self._nodes:
+            self.lose(self._nodes[channel], "it no longer answers")
+
+    def lose(self, node: str, cause: str) -> None:
+        if channel := self._channels.pop(node, None):
+            channel.close()
+            del self._nodes[channel]
+            self._post(NodeLost(node, cause))
+            for serial in list(self._held):
+                self._hear(serial, node)
+
+    def _hear(self, serial: int, node: str) -> None:
+        event, silent = self._held[serial]
+        silent.discard(node)
+        if not silent:
+            del self._held[serial]
+            self._post(event)

@@ -1,0 +1,143 @@
+"""Many small experiments in one job. Each function's result, or error, is saved under its name."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+import rhapsody as rh
+from support import MELT, cli, hold, is_gone, started, until
+
+
+def where():
+    return rh.context().node, socket.gethostname(), sorted(os.sched_getaffinity(0)), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def on_every_core(function, *args):
+    """Runs it once on each core, by making the tasks wait for each other."""
+    meeting = Path(f"meeting-{time.time_ns()}")
+    meeting.mkdir()
+
+    def meet(number):
+        (meeting / str(number)).touch()
+        until(lambda: len(os.listdir(meeting)) == cores)
+        return function(*args)
+
+    cores = sum(node.cores for node in s.allocation.nodes)
+    return [s.submit(meet, number) for number in range(cores)]
+
+
+class Located:
+    def __call__(self, inputs):
+        return [(value, socket.gethostname(), os.getpid()) for value in inputs]
+
+    def host(self):
+        return socket.gethostname()
+
+
+def nodes():
+    return [(node.name, node.cores, node.gpus) for node in s.allocation.nodes]
+
+
+def functions_everywhere():
+    return sorted(future.result() for future in on_every_core(where))
+
+
+def remote_output():
+    futures = on_every_core(lambda: print("from", socket.gethostname()))
+    return sorted(future.result() or cli("logs", s.run_dir, future.id).stdout for future in futures)
+
+
+def large_values():
+    array = s.submit(np.arange, 4_000_000)
+    sums = [s.submit(np.sum, future) for future in on_every_core(np.ones, 1_000_000)]
+    return [int(future.result()) for future in (s.submit(np.max, array), *sums)]
+
+
+def mpi_function():
+    task = rh.Task(function=lambda: (*where(), rh.context().comm.allreduce(1), os.getpid()), ranks=6, gpus=1)
+    return [s.submit(task).result() for _ in range(2)]
+
+
+def one_rank_per_node():
+    return s.submit(rh.Task(function=where, ranks=3, ranks_per_node=1, cores=2)).result()
+
+
+def mpi_command():
+    world = "from mpi4py import MPI; w = MPI.COMM_WORLD; w.rank or print(w.size)"
+    return s.submit(rh.Task(command=[sys.executable, "-c", world], ranks=5)).result().stdout
+
+
+def lammps():
+    task = rh.Task(command=["lmp", "-in", "in.melt"], inputs=[MELT], sandbox=True)
+    futures = [s.submit(task.options(ranks=2, ranks_per_node=1)), s.submit(task)]
+    return [future.result().stdout for future in futures]
+
+
+def failed_rank():
+    s.submit(rh.Task(shell="[ $RHAPSODY_RANK = 5 ] && exit 7; sleep 600", ranks=6)).result()
+
+
+def raising_rank():
+    s.submit(rh.Task(function=lambda: 1 / (5 - rh.context().rank) and rh.context().comm.Barrier(), ranks=6)).result()
+
+
+def terminated_ranks():
+    running = s.submit(rh.Task(function=lambda: hold(f"gate{rh.context().rank}"), ranks=6))
+    pids = [started(f"gate{rank}") for rank in range(6)]
+    assert running.terminate()
+    return [future.result() for future in on_every_core(lambda: [pid for pid in pids if is_a_rank(pid)])]
+
+
+def is_a_rank(pid):
+    return not is_gone(pid) and "gang_main" in Path(f"/proc/{pid}/cmdline").read_text()
+
+
+def too_wide():
+    s.submit(rh.Task(command="true", cores=3))
+
+
+def service_everywhere():
+    model = s.start(rh.Service("located", model=Located, cores=0, replicas=2))
+    hosts = model.broadcast("host")
+    by_name = rh.Task(function=lambda: rh.context().service("located").call(rh.context().rank)[0], ranks=6)
+    seen = {
+        "hosts": hosts,
+        "tasks": [future.result()[0] for future in on_every_core(model.call, "x")],
+        "ranks": s.submit(by_name).result(),
+        "steered": [future.result() for future in on_every_core(lambda: model.replicas)],
+        "used": sorted({host for _, host, _ in model.map(range(3000))}),
+        "large": float(model.call(np.ones(3_000_000))[0].sum() + model.call(np.ones(3_000_000))[0].sum()),
+    }
+    pids = {host: pid for _, host, pid in model.map(range(3000))}
+    calls = [model.submit(number) for number in range(5000)]
+    for future in on_every_core(lambda: socket.gethostname() == "n02" and kill(pids["n02"])):
+        future.result()
+    seen["after_a_death"] = [future.result()[0] for future in calls] == list(range(5000))
+    seen["restarted"] = until(lambda: len(set(model.broadcast("host"))) == 2)
+    model.stop()
+    return seen
+
+
+def kill(pid):
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+seen = {}
+with rh.Session("run") as s:
+    for experiment in (
+        *(nodes, functions_everywhere, remote_output, large_values, mpi_function, one_rank_per_node, mpi_command),
+        *(lammps, failed_rank, raising_rank, terminated_ranks, too_wide, service_everywhere),
+    ):
+        try:
+            seen[experiment.__name__] = experiment()
+        except Exception as error:
+            seen[experiment.__name__] = f"{type(error).__name__}: {error}"
+Path("seen.json").write_text(json.dumps(seen))

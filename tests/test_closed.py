@@ -1,0 +1,127 @@
+"""Closed by default: nothing phones home, nothing answers strangers, and nothing outlives the run."""
+
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rhapsody as rh
+from support import ROOT, is_gone, need, status, until
+
+ONE_CALL = """
+import rhapsody as rh
+
+class Echo:
+    def __call__(self, inputs):
+        return inputs
+
+with rh.Session() as s:
+    assert s.start(rh.Service("echo", model=Echo)).call(1) == 1
+"""
+
+
+class Echo:
+    def __call__(self, inputs):
+        return inputs
+
+
+def marked(mark):
+    """Ray overwrites the environment of its processes with their titles, so those are known by their parents."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark:
+                found += [process, *process.children(recursive=True)]
+    return set(found)
+
+
+def shared_memory_of(processes):
+    paths = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            paths |= {region.path for region in process.memory_maps() if region.path.startswith("/dev/shm/")}
+            paths |= {link.laddr for link in process.net_connections("unix") if link.laddr.startswith("/")}
+    return {path for path in paths if os.path.exists(path)}
+
+
+@pytest.mark.parametrize("victim", ["script", "controller"])
+def test_nothing_is_left_after_kill_9(victim):
+    mark = uuid.uuid4().hex
+    env = os.environ | {"TEST_MARK": mark, "RHAPSODY_CORES": "6", "WITH_LAMMPS": shutil.which("lmp") or ""}
+    script = subprocess.Popen([sys.executable, ROOT / "tests/scripts/everything_at_once.py"], env=env)
+    until(Path("up").exists, 180)
+    fork = int(Path("up").read_text().split()[1])
+    try:
+        processes = {process for process in marked(mark) if process.pid != fork}
+        files = shared_memory_of(processes)
+        assert {"raylet", "gcs_server", "sleep"} <= {process.name() for process in processes}
+        assert any("mpich" in path for path in files) and any(path.endswith("/gateway") for path in files)
+        (keeper,) = [child for child in psutil.Process(script.pid).children() if child.pid != fork]
+        os.kill(script.pid if victim == "script" else keeper.children()[0].pid, signal.SIGKILL)
+        assert script.wait(60) != 0
+        until(lambda: all(is_gone(process.pid) for process in processes))
+        assert [path for path in files if os.path.exists(path)] == []
+        assert status("run")["state"] in ("aborted", "killed") and status("run")["tasks"]["running"] == 0
+    finally:
+        os.kill(fork, signal.SIGKILL)
+        script.kill()
+
+
+def test_starting_ray_sends_nothing_outside_and_takes_no_fixed_port():
+    need("strace", "ip", root=True)
+    Path("script.py").write_text(ONE_CALL)
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", "trace", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
+    subprocess.run([ROOT / "tests/bin/offline", *trace, sys.executable, "script.py"], check=True, timeout=220)
+    calls = re.findall(r'(\w+)\(\d+, .*sin6?_port=htons\((\d+)\).*?"([\da-f.:]+)"', Path("trace").read_text())
+    assert {"bind", "connect"} <= {call for call, _, _ in calls}
+    addresses = {ipaddress.ip_address(address.removeprefix("::ffff:")) for _, _, address in calls}
+    assert [address for address in addresses if not address.is_loopback] == []
+    assert {port for call, port, _ in calls if call == "bind"} == {"0"}
+
+
+def test_two_runs_at_once_keep_to_their_own_ray_while_its_default_ports_are_taken():
+    Path("script.py").write_text(ONE_CALL)
+    held = []
+    for port in (6379, 8265, 10001, 44227, 52365):
+        with suppress(OSError):  # taken already, which does as well
+            held.append(socket.create_server(("127.0.0.1", port)))
+            held[-1].setblocking(False)
+    env = os.environ | {"RAY_ADDRESS": "127.0.0.1:6379", "RAY_AUTH_MODE": "disabled"}
+    runs = [subprocess.Popen([sys.executable, "script.py"], env=env) for _ in range(2)]
+    assert [run.wait(200) for run in runs] == [0, 0]
+    for listener in held:
+        with listener, pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_ray_needs_the_runs_token_and_sockets_are_private(tmp_path):
+    class Insider(Echo):
+        def __call__(self, inputs):
+            return [(sys.modules["ray"].get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN_PATH"])]
+
+    def knock(address, **env):
+        client = f"from ray._raylet import GcsClient; print(len(GcsClient(address={address!r}).get_all_node_info()))"
+        env = os.environ | {"RAY_py_gcs_connect_timeout_s": "2", "RAY_gcs_server_request_timeout_seconds": "2"} | env
+        return subprocess.run([sys.executable, "-c", client], env=env, capture_output=True, text=True, timeout=120)
+
+    with rh.Session("run") as s:
+        address, token_path = s.start(rh.Service("insider", model=Insider, cores=0)).call(None)
+        token = Path(token_path).read_text()
+        assert stat.S_IMODE(Path(token_path).parent.stat().st_mode) == 0o700
+        assert knock(address, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token).stdout == "1\n"
+        for stranger in ({"RAY_AUTH_MODE": "disabled"}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "guess"}):
+            refused = knock(address, **stranger)
+            assert refused.returncode != 0 and "uthentic" in refused.stderr
+        assert not any(token in " ".join(process.cmdline()) for process in psutil.Process().children(recursive=True))
+    assert not any(token.encode() in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())

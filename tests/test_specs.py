@@ -1,0 +1,107 @@
+"""Mistakes in a spec name the field and the fix."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import rhapsody as rh
+
+
+class Model:
+    def __call__(self, inputs):
+        return inputs
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"command": "x", "rank": 2}, "unknown field 'rank'. Did you mean 'ranks'?"),
+        ({"command": "x", "zzz": 2}, "The fields are after, command"),
+        ({}, "exactly one of function, command and shell, not none"),
+        ({"command": "x", "shell": "y"}, "not command and shell"),
+        ({"command": []}, "command:"),
+        ({"command": "sort a | uniq"}, "'|' has no effect. Use shell="),
+        ({"command": "echo 'open"}, "No closing quotation"),
+        ({"command": ["a\0"]}, "NUL"),
+        ({"function": "abs"}, "function: it should be callable"),
+        ({"command": "x", "cores": 0}, "needs at least 1"),
+        ({"command": "x", "cores": 1.5}, "cores:"),
+        ({"command": "x", "ranks": 0}, "ranks: it should be greater than or equal to 1, but it is 0"),
+        ({"command": "x", "ranks": True}, "expected a number"),
+        ({"command": "x", "ranks_per_node": 2}, "ranks_per_node needs ranks"),
+        ({"command": "x", "gpus": 1.5}, "neither a whole number"),
+        ({"command": "x", "gpus": float("nan")}, "gpus:"),
+        ({"command": "x", "memory": "lots"}, "'lots' is not a size"),
+        ({"command": "x", "memory": -1}, "not a size"),
+        ({"command": "x", "timeout": 0}, "timeout:"),
+        ({"command": "x", "retries": -1}, "retries:"),
+        ({"command": "x", "after": ["md"]}, "after.0: it should be an instance of Future"),
+        ({"command": "x", "env": {"A=B": "c"}}, "cannot be the name of a variable"),
+        ({"command": "x", "mpi": "open-mpi"}, "Use 'mpich', 'openmpi'"),
+        ({"command": "x", "files": {"a": ""}}, "need sandbox=True"),
+        ({"command": "x", "sandbox": True, "files": {"../a": ""}}, "not a path inside the sandbox"),
+        ({"command": "x", "sandbox": True, "inputs": ["a/x", "b/x"]}, "both be linked as 'x'"),
+        ({"command": "x", "sandbox": True, "inputs": ["a"], "files": {"a/b": ""}}, "over the input"),
+    ],
+)
+def test_a_malformed_task_is_refused(fields, message):
+    with pytest.raises(rh.SpecError) as caught:
+        rh.Task(**fields)
+    assert message in str(caught.value) and isinstance(caught.value, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("m", {}, "model is required"),
+        ("m", {"model": Model()}, "Each replica builds its own"),
+        ("m", {"model": dict}, "needs a __call__"),
+        ("m", {"model": "models.Model"}, "'module:Class'"),
+        ("m", {"model": Model, "replica": 2}, "Did you mean 'replicas'?"),
+        ("m", {"model": Model, "ranks": 2}, "one process"),
+        ("a/b", {"model": Model}, "letters, digits"),
+    ],
+)
+def test_a_malformed_service_is_refused(name, fields, message):
+    with pytest.raises(rh.SpecError) as caught:
+        rh.Service(name, **fields)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("size", "mebibytes"),
+    [("24GB", 24576), ("24G", 24576), ("24 GiB", 24576), ("0.5g", 512), (2**20, 1), (1048576.0, 1), ("1024 kB", 1)],
+)
+def test_sizes_are_powers_of_1024(size, mebibytes):
+    assert rh.Resources(memory=size).memory == mebibytes << 20
+
+
+def test_a_task_is_immutable_and_options_makes_a_checked_copy():
+    env = {"A": "1"}
+    task = rh.Task(command="lmp -in 'my file'", env=env, ranks=np.int64(2))
+    env["A"] = "2"
+    with pytest.raises(ValueError, match="frozen"):
+        task.ranks = 4
+    with pytest.raises(TypeError, match="options"):
+        task.env["A"] = "3"
+    wider = pickle.loads(pickle.dumps(task)).options(ranks=4)
+    assert (task.ranks, wider.ranks, wider.env, wider.command) == (2, 4, {"A": "1"}, ("lmp", "-in", "my file"))
+    with pytest.raises(rh.SpecError, match="Did you mean 'cores'"):
+        task.options(core=2)
+
+
+def test_a_decorated_function_can_still_be_called():
+    assert rh.task(abs)(-1) == rh.task(cores=2)(abs)(-1) == 1
+
+
+@pytest.mark.parametrize("size", [{"cores": 0}, {"cores": "2"}, {"gpus": -1}, {"memory": "much"}])
+def test_a_malformed_size_of_the_machine_starts_nothing(size, tmp_path):
+    with pytest.raises(rh.SpecError, match=next(iter(size))):
+        rh.Session(**size)
+    assert not list(tmp_path.iterdir())
+
+
+def test_importing_the_package_loads_nothing_heavy(script):
+    done = script("import sys, rhapsody; print({'ray', 'pydantic', 'mpi4py', 'msgspec'} & set(sys.modules))")
+    assert done.stdout == "set()\n"
