@@ -59,7 +59,7 @@ def test_threads_can_submit_at_once(s):
 
 
 def test_an_exception_keeps_its_type_and_the_remote_traceback(s):
-    with pytest.raises(KeyError, match="^'no such atom'$") as caught:
+    with pytest.raises(KeyError, match=r"^'no such atom'$") as caught:
         s.submit(fail, "no such atom").result()
     assert "raise KeyError(message)" in "".join(traceback.format_exception(caught.value))
 
@@ -227,7 +227,7 @@ def test_a_timeout_ends_the_task_and_its_children_even_if_they_ignore_sigterm(s)
         Path("child").write_text(str(child.pid))
         hold("gate")
 
-    with pytest.raises(rh.TaskFailed, match="timeout of 1.5 s") as caught:
+    with pytest.raises(rh.TaskFailed, match=r"timeout of 1\.5 s") as caught:
         s.submit(rh.Task(function=stubborn, timeout=1.5)).result()
     assert caught.value.reason == "timeout"
     assert is_gone(started("gate")) and is_gone(int(Path("child").read_text()))

@@ -32,7 +32,7 @@ class Core:
         self.supervisor = Supervisor(self.ledger)
         self.cancellations = Cancellations(self.tasks, self.scheduler)
         self._began = self._metered = now
-        self._core_seconds = 0.0
+        self._core_seconds = self._offered = 0.0
         self._handlers: dict[type, Callable[[Any, float], Iterable[Message]]] = {
             Submit: self.on_submit,
             Promise: self.on_promise,
@@ -77,6 +77,7 @@ class Core:
             cores=self.ledger.cores,
             cores_held=self.ledger.cores - self.ledger.free_cores,
             core_seconds=self._core_seconds,
+            core_seconds_offered=self._offered,
             services={name: service.status() for name, service in self.supervisor.services.items()},
             waiting=self._longest_wait(),
         )
@@ -219,4 +220,5 @@ class Core:
 
     def _meter(self, now: float) -> None:
         self._core_seconds += (now - self._metered) * (self.ledger.cores - self.ledger.free_cores)
+        self._offered += (now - self._metered) * self.ledger.cores
         self._metered = now

@@ -64,6 +64,7 @@ class Progress(Message):
     cores_held: int
     core_seconds: float
     """Cores held by tasks and replicas, summed over time."""
+    core_seconds_offered: float
     services: dict[str, ServiceStatus]
     waiting: str
     """What the oldest request that does not fit is waiting for."""

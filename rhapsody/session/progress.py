@@ -23,8 +23,7 @@ def describe_tasks(tasks: dict[str, int]) -> str:
 
 
 def describe_use(progress: Progress) -> str:
-    offered = progress.cores * progress.elapsed
-    share = min(1.0, progress.core_seconds / offered) if offered else 0
+    share = progress.core_seconds / progress.core_seconds_offered if progress.core_seconds else 0
     return f"core use {share:.0%} of {count(progress.cores, 'core')} over {clock(progress.elapsed)}"
 
 
