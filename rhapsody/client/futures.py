@@ -1,5 +1,6 @@
 """The futures of tasks and of service calls."""
 
+import _thread
 import concurrent.futures
 import logging
 import threading
@@ -97,6 +98,15 @@ class Callbacks:
                 self._changed.notify_all()
 
 
+class _Guard(_thread.RLock):
+    """Stands in for a future's `Condition`, which costs as much to make and to collect as the rest of a task."""
+
+    __slots__ = ()
+
+    def notify_all(self) -> None:
+        """Nobody waits on it: `Future.exception` does its waiting through a hook."""
+
+
 class Future(concurrent.futures.Future[Any]):
     """A `concurrent.futures.Future` that can also be awaited."""
 
@@ -107,7 +117,11 @@ class Future(concurrent.futures.Future[Any]):
     _done_callbacks: list[Callable[[Any], object]]
 
     def __init__(self, source: Source) -> None:
-        super().__init__()
+        self._condition = _Guard()  # type: ignore[assignment]
+        self._state = PENDING
+        self._result = self._exception = None
+        self._waiters = []
+        self._done_callbacks = []
         self.source = source
 
     def result(self, timeout: float | None = None) -> Any:
@@ -120,8 +134,8 @@ class Future(concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state is PENDING:
-            self.source.flush()
-        error = super().exception(timeout)
+            self._wait(timeout)
+        error = super().exception()
         if error is not None:
             self.source.unretrieved.retrieve(self._origin, error)
         return error
@@ -178,6 +192,21 @@ class Future(concurrent.futures.Future[Any]):
     def mark_cancelled(self) -> None:
         super().cancel()
         self.set_running_or_notify_cancel()
+
+    def _wait(self, timeout: float | None) -> None:
+        self.source.flush()
+        gate = threading.Lock()
+        gate.acquire()
+
+        def open_gate(_: Future) -> None:
+            gate.release()
+
+        self.when_done(open_gate)
+        if not gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
+            with self._condition:
+                if self._state is PENDING:
+                    self._hooks = tuple(hook for hook in self._hooks if hook is not open_gate)
+                    raise TimeoutError
 
     def _load(self) -> Any:
         value = self.recorded

@@ -28,6 +28,7 @@ _open: WeakSet["Link"] = WeakSet()
 def _close_in_forked_child() -> None:
     """A copy of the socket in a child would hide its parent's death from the other end."""
     for link in _open:
+        link.forked = True
         link.connection.socket.close()
 
 
@@ -44,7 +45,7 @@ class Link:
     ) -> None:
         """`pack` turns what was posted into messages. The other two are called on the link's own thread."""
         self.connection = Connection(sock)
-        self.closed = False
+        self.closed = self.forked = False
         self._on_message, self._on_close, self._pack = on_message, on_close, pack
         self._outbox: deque[Any] = deque()
         self._sending = threading.RLock()

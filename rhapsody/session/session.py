@@ -81,7 +81,6 @@ class Session(concurrent.futures.Executor):
         self._templates = Templates(self._snapshots)
         self._keys = Keys()
         self._path = os.environ.get("PATH")
-        self._pid = os.getpid()
         self._submitting = threading.RLock()
         self._closing = threading.Lock()
         self._accepting, self._closed = True, False
@@ -159,7 +158,7 @@ class Session(concurrent.futures.Executor):
     def _check_open(self) -> None:
         if trouble := self._tracker.trouble:
             raise TaskFailed(f"the run has ended: {trouble.message}\n{trouble.detail}".strip(), "shutdown")
-        if not self._accepting or self._pid != os.getpid():
+        if not self._accepting or self._tracker.link.forked:
             raise ShutDown("cannot schedule new futures after shutdown, or from a forked process")
 
     def _missing_executable(self, prepared: Prepared, spec: "Task") -> Failure | None:
@@ -217,7 +216,7 @@ class Session(concurrent.futures.Executor):
                 tracker.display.say(f"the run in {self.run_dir} was cut short: {tracker.trouble.message}")
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
+        if not self._tracker.link.forked:
             crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
             self._close("the script raised an exception") if crashed else self.shutdown()
 

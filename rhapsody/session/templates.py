@@ -19,6 +19,7 @@ from rhapsody.errors import SpecError
 from rhapsody.messages.services import ServicePlan
 from rhapsody.messages.tasks import Template
 from rhapsody.serving.replica import build_model
+from rhapsody.session.cwd import cwd
 
 if TYPE_CHECKING:
     from rhapsody.specs.service import Service
@@ -40,7 +41,7 @@ class Templates:
         self._of_spec: dict[int, tuple[Snapshot | None, str, Prepared]] = {}
 
     def of_callable(self, function: Callable[..., Any]) -> Prepared:
-        snapshot, folder = self._snapshot(function), os.getcwd()
+        snapshot, folder = self._snapshot(function), cwd()
         prepared: Prepared | None = snapshot.derived.get(folder)
         if prepared is None:
             template = Template(name_of(function), "workers", folder, function=snapshot.code)
@@ -48,7 +49,7 @@ class Templates:
         return prepared
 
     def of_spec(self, spec: "Task", function: Callable[..., Any] | None) -> Prepared:
-        snapshot, folder = self._snapshot(function) if function else None, os.getcwd()
+        snapshot, folder = self._snapshot(function) if function else None, cwd()
         known = self._of_spec.get(id(spec))
         if known and known[0] is snapshot and known[1] == folder:
             return known[2]
@@ -85,7 +86,7 @@ class Templates:
             name=spec.name,
             shape=spec._shape(),
             model=snapshot.code,
-            workdir=os.getcwd(),
+            workdir=cwd(),
             replicas=spec.replicas,
             max_batch=spec.max_batch,
             restarts=spec.restarts,
