@@ -98,7 +98,7 @@ class Callbacks:
                 self._changed.notify_all()
 
 
-class _Guard(_thread.RLock):
+class _Guard(_thread.RLock):  # type: ignore[misc]
     """Stands in for a future's `Condition`, which costs as much to make and to collect as the rest of a task."""
 
     __slots__ = ()
