@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rhapsody.errors import RhapsodyError
+from rhapsody.errors import RhapsodyError, SpecError
 
 if TYPE_CHECKING:
     from rhapsody.messages.allocation import Place
@@ -34,6 +34,8 @@ class Context:
         from rhapsody.serving.caller import Caller
         from rhapsody.serving.handle import ServiceHandle
 
+        if not isinstance(name, str) or not name.isprintable():
+            raise SpecError(f"service takes a service's name, not {name!r:.80}")
         return ServiceHandle(Caller.of(self._place), (name, 0))
 
 

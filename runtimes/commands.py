@@ -1,10 +1,8 @@
 """Runs a command, alone or under an MPI launcher, from inside a worker."""
 
 import os
-import signal
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 
 from rhapsody.client import failures
 from rhapsody.client.argv import as_argument, missing_executable
@@ -13,6 +11,7 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.tasks import Run
 from rhapsody.messages.values import Exited, Failure
 from rhapsody.node.enforce import slot_variables
+from rhapsody.runtimes.leftovers import end_leftovers
 
 _inherited = dict(os.environ)
 
@@ -35,19 +34,5 @@ def run_command(run: Run, args: Sequence[object], place: Place) -> Exited | Fail
     except OSError as error:
         cause = f"could not start on {place.node}: {failures.summary(error)}"
         return missing_executable(argv[0], env.get("PATH"), folder) or Failure("launch", cause)
-    _end_leftovers()
+    end_leftovers(spare_idle=False)
     return failures.ended(returncode, f"on {place.node}") if returncode else Exited(0, folder)
-
-
-def _end_leftovers() -> None:
-    """What a command leaves in the background would share its cores with the next task. We have adopted it."""
-    with suppress(ChildProcessError):
-        while True:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                from rhapsody.node import family
-
-                leftovers = family.descendants(os.getpid())
-                # A moment's patience, for a `tee` in a process substitution that is still writing.
-                family.wait(leftovers, 0.2)
-                family.end(leftovers, signal.SIGKILL)
-                family.wait(leftovers, family.GRACE_SECONDS)

@@ -1,22 +1,22 @@
 """One attempt, inside a worker or a rank."""
 
-import io
 import os
-import sys
 from collections.abc import Callable
 from time import time
-from types import CoroutineType
 from typing import Any
 
 from rhapsody.client import failures, pickling
+from rhapsody.client.coroutines import awaited
 from rhapsody.client.snapshot import Restorer
 from rhapsody.context import Context
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Grant, Place
 from rhapsody.messages.tasks import Attempt, Outcome, Run
 from rhapsody.messages.values import Failure, Value
-from rhapsody.node import enforce, linux
-from rhapsody.runtimes import workdir
+from rhapsody.node import enforce
+from rhapsody.runtimes import pools, workdir
+from rhapsody.runtimes.leftovers import end_leftovers
+from rhapsody.runtimes.streams import Streams
 
 
 class Executor:
@@ -24,17 +24,10 @@ class Executor:
         self._place = place
         self._restorer = Restorer(place.run_dir)
         self._cpus: set[int] = set()
-        self._streams = (sys.stdout, sys.stderr)
-        for stream in self._streams:
-            if isinstance(stream, io.TextIOWrapper):
-                # Whole lines, so that logs are live and ranks do not cut into each other's.
-                stream.reconfigure(line_buffering=True, write_through=False, errors="backslashreplace")
-
-    def move_to(self, grant: Grant) -> None:
-        cpus = {cpu for slot in grant if slot.node == self._place.node for cpu in slot.cpus}
-        if cpus != self._cpus:
-            enforce.pin(cpus)
-            self._cpus = cpus
+        self._grant: Grant = ()
+        self._streams = Streams()
+        self._variables = enforce.Variables()
+        pools.send_script_code_by_value()
 
     def execute(self, run: Run, attempt: Attempt, comm: Any = None) -> Outcome:
         """`comm` joins the ranks of an MPI function, of which the first looks after the files."""
@@ -43,6 +36,7 @@ class Executor:
         Context.current = Context(self._place, attempt.number, rank, size, comm)
         result: Value | Failure
         try:
+            self._move_to(run.grant)
             if attempt.sandbox or template.inputs or template.outputs or template.stdout or template.stderr:
                 result = self._with_files(run, attempt, comm)
             else:
@@ -53,6 +47,15 @@ class Executor:
         if isinstance(result, Failure):
             return Outcome(attempt.task, attempt.number, self._place.node, start, time(), None, result)
         return Outcome(attempt.task, attempt.number, self._place.node, start, time(), result)
+
+    def _move_to(self, grant: Grant) -> None:
+        """Also undoes what the last task may have done to the grant's enforcement."""
+        if grant is not self._grant:
+            self._grant = grant
+            self._cpus = {cpu for slot in grant if slot.node == self._place.node for cpu in slot.cpus}
+        if os.sched_getaffinity(0) != self._cpus:
+            enforce.pin(self._cpus)
+        self._variables.restore()
 
     def _with_files(self, run: Run, attempt: Attempt, comm: Any) -> Value | Failure:
         first = Context.current is not None and Context.current.rank == 0
@@ -84,26 +87,16 @@ class Executor:
 
             return run_command(run, args, place)
         try:
-            value = function(*args, **kwargs)
-            if type(value) is CoroutineType:
-                import asyncio
-
-                value = asyncio.run(value)
+            value = awaited(function(*args, **kwargs))
         except BaseException as error:
             traceback = error.__traceback__
             return failures.raised(error.with_traceback(traceback and traceback.tb_next), place)
         finally:
-            self._flush()
+            self._streams.reset()
+            end_leftovers(spare_idle=True)
         try:
             return segments.to_blob(place.run_dir, place.node, pickling.dumps(value))
         except OSError as error:
             return failures.mishap("serialization", "returned a value that could not be stored", error)
         except Exception as error:
             return failures.mishap("serialization", "returned a value that cannot be pickled", error)
-
-    def _flush(self) -> None:
-        sys.stdout, sys.stderr = self._streams
-        for stream in self._streams:
-            if not stream.closed:
-                stream.flush()
-        linux.flush_c_streams()

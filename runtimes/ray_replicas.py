@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
 from msgspec import json
 
 from rhapsody.errors import RhapsodyError
@@ -39,7 +41,7 @@ class RayReplica:
         self._listener = Listener.at(host.place, f"{sockets.replica_socket(start.replica)}-agent", self._accept)
         self._ray: Channel | None = None
         self._replica: Channel | None = None
-        self._pid = 0
+        self._process: psutil.Process | None = None
         self._loaded = self._ending = False
         self._timer: asyncio.TimerHandle | None = None
         self._launching = loop.spawn(self._launch())
@@ -88,7 +90,9 @@ class RayReplica:
     def _on_messages(self, _: Channel, messages: list[ReplicaUp | ReplicaLoaded | Applied | ReplicaGone]) -> None:
         for message in messages:
             if isinstance(message, ReplicaUp):
-                self._pid, seconds = message.pid, self._start.plan.start_timeout
+                with suppress(psutil.Error):
+                    self._process = psutil.Process(message.pid)
+                seconds = self._start.plan.start_timeout
                 late = f"was not ready on {self._host.place.node} within its start_timeout of {seconds:g} s"
                 self._end_in(seconds, Failure("timeout", late))
             elif isinstance(message, ReplicaGone):
@@ -121,8 +125,9 @@ class RayReplica:
             loop.spawn(self._clear_away(failure))
 
     async def _clear_away(self, failure: Failure) -> None:
-        if self._pid:
-            await asyncio.to_thread(family.end_family, self._pid, grace=0)
+        # Ray collects the process, not we, so by now its id may be another's.
+        if self._process and (self._process.is_running() or not psutil.pid_exists(self._process.pid)):
+            await asyncio.to_thread(family.end_family, self._process.pid, grace=0)
         for channel in filter(None, (self._ray, self._replica)):
             channel.close()
         sockets.remove(self._host.place, sockets.replica_socket(self._start.replica))

@@ -32,7 +32,6 @@ def main(place: Place, link: int, tickets: int, stdout: int, stderr: int) -> Non
         if not isinstance(message, Run):
             agent.send(Ready())
             continue
-        executor.move_to(message.grant)
         for attempt in message.attempts:
             try:
                 os.eventfd_read(tickets)

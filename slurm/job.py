@@ -25,6 +25,13 @@ def job_id(env: Mapping[str, str]) -> str | None:
     return None if "RHAPSODY_NODE" in env else env.get("SLURM_JOB_ID")
 
 
+def refuse_copies(env: Mapping[str, str]) -> None:
+    if job_id(env) and (copies := env.get("SLURM_STEP_NUM_TASKS", "1")) != "1" and "SLURM_PTY_PORT" not in env:
+        raise SpecError(
+            f"srun has started {copies} copies of this script, and each would take the whole job. Run it without srun"
+        )
+
+
 def read_job(env: Mapping[str, str]) -> Job | None:
     job = job_id(env)
     # A shell that ssh opened on a job's node has the id and nothing else.

@@ -26,7 +26,8 @@ def without_step(env: Mapping[str, str]) -> dict[str, str]:
 def node_step(hostfile: str, nodes: int, gpus: int) -> list[str]:
     """One process on each node, which sees all that the job has there. It outlives the loss of a node."""
     return [
-        *_step(nodes, nodes, gpus),
+        *_step(nodes, gpus),
+        f"--nodes={nodes}",
         NODE_STEP,
         f"--nodelist={hostfile}",
         "--ntasks-per-node=1",
@@ -38,12 +39,12 @@ def node_step(hostfile: str, nodes: int, gpus: int) -> list[str]:
     ]
 
 
-def mpi_step(hostfile: str, nodes: int, ranks: int, gpus: int, plugin: str | None) -> list[str]:
+def mpi_step(hostfile: str, ranks: int, gpus: int, plugin: str | None) -> list[str]:
     """`hostfile` has a line per rank. Ranks pin themselves, since Slurm cannot be told which cores to use."""
     return [
-        *_step(nodes, ranks, gpus),
+        *_step(ranks, gpus),
         f"--nodelist={hostfile}",
-        "--distribution=arbitrary",
+        "--distribution=arbitrary",  # since Slurm 23.11, an error together with --nodes
         "--kill-on-bad-exit=1",
         "--wait=0",
         "--input=none",
@@ -51,7 +52,7 @@ def mpi_step(hostfile: str, nodes: int, ranks: int, gpus: int, plugin: str | Non
     ]
 
 
-def _step(nodes: int, tasks: int, gpus: int) -> list[str]:
+def _step(tasks: int, gpus: int) -> list[str]:
     # No --cpus-per-task: it implies --exact, which would confine the step to cores of Slurm's choosing.
     return [
         "srun",
@@ -59,7 +60,6 @@ def _step(nodes: int, tasks: int, gpus: int) -> list[str]:
         "--quiet",
         "--export=ALL",
         "--cpu-bind=none",
-        f"--nodes={nodes}",
         f"--ntasks={tasks}",
         f"--gres=gpu:{gpus}" if gpus else "--gres=none",
     ]

@@ -1,6 +1,7 @@
 """`rhapsody run`, `status` and `logs`."""
 
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,10 @@ def test_run_passes_its_flags_and_the_scripts_arguments():
 def test_run_tells_a_failed_task_from_bad_input(more, code, message):
     stderr = cli("run", write_script(more), code=code).stderr
     assert message in stderr and "runpy" not in stderr
+
+
+def test_the_version_is_the_distributions():
+    assert cli("--version").stdout == f"rhapsody {version('rhapsody-hpc')}\n"
 
 
 def test_bad_input_exits_2_without_a_traceback():

@@ -159,3 +159,9 @@ def test_arguments_that_no_command_line_can_hold_are_refused(s):
         s.submit(echo, cores=2)
     with pytest.raises(rh.TaskFailed, match="not None"):
         s.submit(echo, s.submit(print)).result()
+
+
+def test_a_task_stuck_on_a_named_pipe_holds_up_nothing_else(s):
+    os.mkfifo("pipe")
+    assert s.submit(rh.Task(command="true", stdout="pipe", timeout=0.5)).exception().reason == "timeout"
+    assert s.submit(abs, -1).result() == 1

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import rhapsody as rh
-from support import cli, hold, is_gone, started, until
+from support import cli, hold, is_gone, need_two_cores, started, until
 
 
 def identity(value):
@@ -341,3 +341,73 @@ def test_a_worker_imports_neither_ray_nor_pydantic(script):
             print(s.submit(heavy).result(), heavy())
     """)
     assert done.stdout == "[] []\n"
+
+
+def test_an_exception_that_is_falsy_is_still_raised(s):
+    class NoErrors(Exception):
+        def __len__(self):
+            return 0
+
+    def raise_it():
+        raise NoErrors
+
+    with pytest.raises(NoErrors):
+        s.submit(raise_it).result()
+
+
+@pytest.mark.parametrize(
+    "mischief",
+    [
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('mine')",
+        "sys.stdout = os.fdopen(1, 'w'); print('mine')",
+        "print('mine'); sys.stdout.close()",
+        "print('mine'); os.dup2(os.open(os.devnull, os.O_WRONLY), 1)",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach()); print('mine')",
+    ],
+)
+def test_a_task_that_tampers_with_stdout_spoils_it_for_no_other(s, mischief):
+    both = rh.Task(function=exec, cores=2)
+    futures = [s.submit(both, f"import io, os, sys; {mischief}"), s.submit(both, "print('next')")]
+    assert [future.result() or cli("logs", s.run_dir, future.id).stdout for future in futures] == ["mine\n", "next\n"]
+
+
+def test_what_a_function_leaves_computing_is_ended_and_what_is_idle_is_not(s):
+    def leave():
+        idle, busy = (subprocess.Popen(["sh", "-c", script]) for script in ("exec sleep 600", "while :; do :; done"))
+        time.sleep(0.3)
+        return idle.pid, busy.pid
+
+    idle, busy = s.submit(leave).result()
+    assert is_gone(busy) and not is_gone(idle)
+
+
+def test_a_task_can_hand_the_scripts_functions_to_a_process_pool(script):
+    done = script("""
+        import multiprocessing
+        import rhapsody as rh
+
+        def square(x):
+            return x * x
+
+        def pooled(method):
+            with multiprocessing.get_context(method).Pool(2) as pool:
+                return pool.map(square, [2, 3])
+
+        with rh.Session(cores=1) as s:
+            print([s.submit(pooled, method).result() for method in ("fork", "spawn", "fork")])
+    """)
+    assert done.stdout == "[[4, 9], [4, 9], [4, 9]]\n"
+
+
+def test_a_module_stays_importable_after_a_change_of_directory_at_a_prompt():
+    Path("beside.py").write_text("def five(): return 5")
+    Path("elsewhere").mkdir()
+    typed = "import os, beside, rhapsody as rh; os.chdir('elsewhere'); print(rh.Session().submit(beside.five).result())"
+    assert subprocess.check_output([sys.executable, "-c", typed]) == b"5\n"
+
+
+def test_a_core_that_cannot_be_pinned_fails_the_task(script):
+    need_two_cores()
+    Path("sitecustomize.py").write_text("import os\nos.sched_setaffinity = lambda *_: os.close(-1)")
+    text = "import rhapsody as rh; print(rh.Session().submit(abs, 1).exception().reason)"
+    assert script(text, env={"PYTHONPATH": "."}).stdout == "launch\n"

@@ -150,7 +150,7 @@ def test_a_reused_process_id_is_not_the_owner(tmp_path):
 def test_an_owner_on_another_machine_lives_while_it_touches_its_file(tmp_path):
     claimed_elsewhere(tmp_path, age=2 * owner.STALE_SECONDS, job="42")
     assert owner.live_owner(tmp_path) is None
-    owner.refresh(tmp_path)
+    owner.owner_path(tmp_path).touch()
     assert owner.live_owner(tmp_path).endswith("on n07 in job 42)")
 
 

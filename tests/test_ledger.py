@@ -54,6 +54,19 @@ def test_thread_counts_follow_the_grant_unless_the_task_sets_them(s):
     assert s.submit(rh.Task(shell="echo $MKL_NUM_THREADS", cores=2)).result().stdout == "2\n"
 
 
+def test_a_task_that_widens_its_own_grant_does_not_widen_the_next(s):
+    need_two_cores()
+
+    def widen(cpus):
+        seen = len(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"]
+        os.sched_setaffinity(0, cpus)
+        os.environ["OMP_NUM_THREADS"] = "64"
+        return seen
+
+    first = s.submit(widen, os.sched_getaffinity(0)).result()
+    assert first[1] == "1" and {s.submit(widen, os.sched_getaffinity(0)).result() for _ in range(4)} == {first}
+
+
 def test_the_allocation_follows_this_processs_affinity(script):
     done = script("""
         import os

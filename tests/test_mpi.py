@@ -40,9 +40,10 @@ def test_a_function_gives_a_list_by_rank_on_a_gang_that_stays_warm(s):
     assert s.submit(len, s.submit(total.options(ranks=1), 1)).result() == 1
 
 
-def test_a_message_that_one_task_leaves_does_not_reach_the_next(s):
+@pytest.mark.parametrize("world", [False, True], ids=["its own communicator", "COMM_WORLD"])
+def test_a_message_that_one_task_leaves_does_not_reach_the_next(s, world):
     def send(word, receive):
-        comm = rh.context().comm
+        comm = sys.modules["mpi4py"].MPI.COMM_WORLD if world else rh.context().comm
         if comm.rank == 0:
             return comm.send(word, dest=1)
         return comm.recv(source=0) if receive else None
@@ -126,6 +127,11 @@ def test_ranks_share_a_sandbox_and_any_may_write_the_outputs(s):
 
 def test_the_launcher_beside_the_interpreter_is_found_off_path(s):
     assert s.submit(rh.Task(command=WORLD, ranks=2, env={"PATH": "/nowhere"})).result().stdout == "2\n"
+
+
+def test_arguments_are_not_the_launchers(s):
+    done = s.submit(rh.Task(shell='echo "$*"', ranks=1), "-n", 3, ":", "touch", "oops").result()
+    assert done.stdout == "-n 3 : touch oops\n" and not Path("oops").exists()
 
 
 def test_a_failed_rank_ends_the_others_and_gives_its_own_exit_code(s):

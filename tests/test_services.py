@@ -5,6 +5,7 @@ import concurrent.futures as cf
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -153,6 +154,27 @@ def test_a_broadcast_reaches_every_replica_and_is_repeated_on_new_ones(s, start)
     assert len({pid for pid, _, _ in answers}) == 3 and {factor for _, _, factor in answers} == {5}
 
 
+def test_a_models_methods_may_be_coroutines(start):
+    class Later(Scaler):
+        async def __call__(self, inputs):
+            return super().__call__(inputs)
+
+        async def load(self, factor):
+            self.factor = factor
+
+    model = start(model=Later)
+    model.broadcast("load", 5)
+    assert model.call(1) == 5
+
+
+def test_a_service_starts_from_an_environment_with_a_space_in_its_path(tmp_path):
+    (tmp_path / "my env é").symlink_to(sys.prefix)
+    service = "rh.Service('m', model='functools:partial', args=(list,))"
+    text = f"import rhapsody as rh; print(rh.Session().start({service}).call(1))"
+    python = tmp_path / "my env é" / os.path.relpath(sys.executable, sys.prefix)
+    assert subprocess.check_output([python, "-c", text], timeout=100) == b"1\n"
+
+
 def test_a_task_can_steer_a_service(s, start):
     model = start()
     assert s.submit(lambda: rh.context().service("model").broadcast("load", 4) and model.replicas).result() == 1
@@ -253,6 +275,8 @@ def test_stop_finishes_calls_ends_replicas_and_frees_the_name(s, start):
 def test_a_service_that_does_not_exist_or_fit_is_named(s, start):
     with pytest.raises(rh.ServiceUnavailable, match="'typo' does not exist"):
         s.submit(lambda: rh.context().service("typo").call(1)).result()
+    with pytest.raises(rh.SpecError, match="not None"):
+        s.submit(lambda: rh.context().service(None).replicas).result()
     with pytest.raises(rh.SpecError, match="service 'model' asks for 3 cores"):
         start(cores=3)
 
@@ -269,6 +293,31 @@ def test_calls_outlive_the_processes_that_carry_them(start, victim):
     until(lambda: is_gone(process.pid))
     model.scale(2)
     assert ready(model, 2).call(2) == 2
+
+
+def test_a_handle_works_in_a_forked_process(s, start):
+    def call_from_a_child(model):
+        model.call(1)
+        if not (child := os.fork()):
+            os._exit(model.call(3) + model.replicas)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), model.call(1)
+
+    assert s.submit(call_from_a_child, start(args=(2,))).result() == (7, 2)
+
+
+def test_ctrl_c_in_the_middle_of_sending_leaves_the_service_usable(start):
+    model, big = start(), np.ones(3_000_000)
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        for delay in range(1, 40, 3):
+            timer = threading.Timer(delay / 1000, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+            with pytest.raises(KeyboardInterrupt):
+                timer.start()
+                while True:
+                    model.submit(big).result()
+            assert model.submit(delay).result(timeout=60) == delay
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_a_failed_service_that_nobody_noticed_fails_the_script(script):

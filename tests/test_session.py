@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import rhapsody as rh
-from support import hold, is_gone, started, status, until
+from support import hold, is_gone, need, started, status, until
 
 
 def fail():
@@ -123,6 +123,45 @@ def test_a_full_disk_ends_the_run_with_that_cause(script):
         code=1,
     )
     assert "ended with the run" in done.stderr and "File too large" in done.stderr
+
+
+def test_output_that_fills_the_disk_ends_the_run_with_that_cause():
+    need(root=True)
+    Path("small").mkdir()
+    Path("script.py").write_text(
+        "import rhapsody as rh\nwith rh.Session('small/run') as s:\n    s.submit(rh.Task(command='seq 1000000'))\n"
+    )
+    line = f"mount -t tmpfs -o size=1m small small && '{sys.executable}' script.py"
+    done = subprocess.run(["unshare", "--mount", "sh", "-c", line], capture_output=True, text=True)
+    assert done.returncode == 1 and "No space left on device" in done.stderr
+
+
+def test_exit_0_inside_the_block_still_waits_and_reports():
+    with pytest.raises(KeyError), rh.Session() as s:
+        s.submit(fail)
+        sys.exit()
+
+
+def test_a_forked_process_is_told_that_the_session_is_not_its_own():
+    with rh.Session() as s:
+        future = s.submit(hold, "gate")
+        if not (child := os.fork()):
+            refused = 0
+            for action in (future.result, lambda: s.submit(abs, 1)):
+                try:
+                    action()
+                except rh.RhapsodyError:
+                    refused += 1
+            os._exit(refused)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+        Path("gate").touch()
+
+
+def test_copies_that_srun_has_started_are_refused(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with pytest.raises(rh.SpecError, match="without srun"):
+        rh.Session()
 
 
 def test_a_second_live_run_on_one_directory_is_refused():

@@ -31,6 +31,21 @@ def _bad_input_exits_2() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"rhapsody {version('rhapsody-hpc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python script that opens a Session.")],

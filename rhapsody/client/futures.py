@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures._base import FINISHED, PENDING
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -127,7 +128,11 @@ class Future(concurrent.futures.Future[Any]):
     def result(self, timeout: float | None = None) -> Any:
         if self._state is not FINISHED or self._exception is not None:
             self.exception(timeout)
-            super().result()
+            if self._exception is not None:
+                try:
+                    raise self._exception
+                finally:
+                    del self  # the traceback holds this frame
         if self._result is _UNREAD:
             self._result = self._load()
         return self._result
@@ -237,9 +242,10 @@ def _wake(loop: "asyncio.AbstractEventLoop", waiter: "asyncio.Future[None]") -> 
     with _waking_lock:
         if loop in _waking:
             _waking[loop].append(waiter)
-        elif not loop.is_closed():
-            _waking[loop] = [waiter]
-            loop.call_soon_threadsafe(_wake_all, loop)
+        else:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(_wake_all, loop)
+                _waking[loop] = [waiter]
 
 
 def _wake_all(loop: "asyncio.AbstractEventLoop") -> None:
@@ -261,13 +267,13 @@ def recorded(future: concurrent.futures.Future[Any], run_dir: str) -> Value | Fa
     """What a finished future gives its dependents in the run at `run_dir`, or why it gives nothing."""
     if future.cancelled():
         return Failure("cancelled", "was cancelled")
-    if error := future.exception():
-        return Failure("raised", f"raised {failures.summary(error)}")
-    if isinstance(future, Future) and future.recorded is not None:
+    if (raised := future.exception()) is not None:
+        return Failure("raised", f"raised {failures.summary(raised)}")
+    try:
+        if not isinstance(future, Future) or future.recorded is None:
+            return pickling.dumps(future.result())
         if future.source.run_dir == run_dir:
             return future.recorded
         return pickling.dumps(pickling.load_value(future.recorded, future.source.run_dir))
-    try:
-        return pickling.dumps(future.result())
     except Exception as error:
         return failures.mishap("serialization", "has a result that cannot be pickled", error)

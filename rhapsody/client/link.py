@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
@@ -13,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
+from rhapsody.errors import RhapsodyError
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Question, Reply
 from rhapsody.messages.values import Failure
@@ -47,9 +47,10 @@ class Link:
         self.connection = Connection(sock)
         self.closed = self.forked = False
         self._on_message, self._on_close, self._pack = on_message, on_close, pack
-        self._outbox: deque[Any] = deque()
+        self._outbox: list[Any] = []
         self._sending = threading.RLock()
         self._unsent = bytearray()
+        self._sent: list[int] = []
         self._held: SimpleQueue[bool] = SimpleQueue()
         self._flush_due = False
         self._tickets = count(1)
@@ -71,16 +72,22 @@ class Link:
             self._held.put(True)
 
     def flush(self) -> None:
-        if not self._outbox:
+        if self.forked:
+            raise RhapsodyError("a forked process cannot wait for its parent's futures")
+        if not self._outbox and not self._unsent:
             return
-        with self._sending, suppress(OSError):  # the reader reports a link that is gone
-            items = [self._outbox.popleft() for _ in range(len(self._outbox))]
-            self._unsent += b"".join(map(frame, self._pack(items)))
-            # What Ctrl-C leaves of a message goes out with the next one.
-            while self._unsent:
-                del self._unsent[: self.connection.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        try:
+            with self._sending:
+                self._send()
+        except OSError:
+            pass  # the reader reports a link that is gone
+        except KeyboardInterrupt:
+            self._held.put(True)
+            raise
 
     def ask(self, question: Question) -> Reply:
+        if self.forked:
+            return Reply(0, failure=Failure("unavailable", "cannot be reached from a forked process"))
         question.ticket = next(self._tickets)
         answer = self._asked[question.ticket] = SimpleQueue()
         if self.closed:
@@ -96,6 +103,17 @@ class Link:
     def join(self) -> None:
         if threading.current_thread() is not self._reader:
             self._reader.join()
+
+    def _send(self) -> None:
+        """Ctrl-C strikes after calls, so no call stands between doing a step and noting that it is done."""
+        items = self._outbox.copy()
+        taken, data = len(items), b"".join(map(frame, self._pack(items)))
+        self._unsent += data
+        del self._outbox[:taken]
+        while self._unsent:
+            if not self._sent:
+                self._sent.extend(map(self.connection.socket.send, [self._unsent], [socket.MSG_NOSIGNAL]))
+            del self._unsent[: self._sent[0]], self._sent[0]
 
     def _flush_later(self) -> None:
         while self._held.get():

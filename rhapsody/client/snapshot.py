@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 from importlib import import_module, invalidate_caches, reload
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from rhapsody.client import pickling
 from rhapsody.client.definitions import Fingerprint, fingerprint
-from rhapsody.client.digest import Unhashable, atoms_as_bytes, hash_bytes
+from rhapsody.client.digest import Unhashable, atoms_as_bytes, hash_bytes, is_users
 from rhapsody.client.module_values import digest_of_variable
 from rhapsody.client.pickling import ATOMS
 from rhapsody.journal import segments
@@ -62,8 +62,7 @@ class Snapshots:
         found = fingerprint(function)
         values = self._values(found)
         identity = hash_bytes(b"".join([pickled, *(value.digest for value in values)]))
-        import_path = [os.path.abspath(folder) for folder in sys.path]
-        code = Code(identity, self._blob(pickled), import_path, values, found.stateful)
+        code = Code(identity, self._blob(pickled), _import_path(), values, found.stateful)
         snapshot = Snapshot(code, found, sys.path.copy())
         if reusable:
             self._latest[function] = snapshot
@@ -116,6 +115,25 @@ class Snapshots:
         if identity not in self._stored:
             self._stored[identity] = segments.to_blob(self._run_dir, self._node, pickled)
         return self._stored[identity]
+
+
+def _import_path() -> list[str]:
+    path = [os.path.abspath(folder) for folder in sys.path]
+    if all(map(os.path.isabs, sys.path)):
+        return path
+    return [*path, *_folders_imported_from(len(sys.modules))]
+
+
+@lru_cache(maxsize=1)
+def _folders_imported_from(modules: int) -> list[str]:
+    """At a prompt, `sys.path` has the working directory, which may have been another at the time of an import."""
+    folders = []
+    for name, module in sys.modules.copy().items():
+        spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
+        if spec and spec.has_location and spec.name == name and "." not in name and is_users(name):
+            folder = os.path.dirname(spec.origin)
+            folders.append(os.path.dirname(folder) if spec.submodule_search_locations else folder)
+    return list(dict.fromkeys(folders))
 
 
 class Restorer:

@@ -14,6 +14,7 @@ from rhapsody.journal import owner
 from rhapsody.messages.control import Aborted, Launch
 from rhapsody.messages.values import Failure
 from rhapsody.node import keeper
+from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.wire.connection import Connection
 
 
@@ -24,14 +25,14 @@ def main(launch: Launch, script: socket.socket) -> None:
     except SpecError as error:
         Connection(script).send(Aborted(Failure("unfit", str(error))))
         return
-    lifeline, heartbeat = os.pipe()
 
-    def run_controller() -> None:
+    def run_controller(heartbeat: Heartbeat) -> None:
+        owner.keep_fresh(launch.run_dir)
         asyncio.run(Controller(launch, heartbeat).run(script.dup()))
 
     try:
         # Both processes keep `script` open to their end, so the script hears of it only when all is cleared up.
-        trouble = keeper.keep(run_controller, launch.scratch, lifeline)
+        trouble = keeper.keep(run_controller, launch.scratch)
     finally:
         owner.owner_path(launch.run_dir).unlink(missing_ok=True)
     if trouble:

@@ -40,7 +40,7 @@ class Agents:
         return True
 
     def probe(self) -> None:
-        """Ray notices a dead node only when somebody has something to tell it."""
+        """Tells the agents that we are alive, and Ray that it should notice if their nodes are not."""
         for channel in self._nodes:
             channel.send(Probe(0))
 

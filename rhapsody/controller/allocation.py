@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +13,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from rhapsody.errors import RhapsodyError
-from rhapsody.journal import owner
 from rhapsody.messages.allocation import NodeInfo, Place
 from rhapsody.messages.control import Join, Launch
-from rhapsody.node import keeper, machine
+from rhapsody.node import machine
 from rhapsody.node.child import Child, python
 from rhapsody.node.daemons import RayDaemon, own_address
 from rhapsody.slurm import srun
@@ -30,11 +28,9 @@ LARGE_CORES = 256
 
 
 class Allocation:
-    def __init__(self, launch: Launch, heartbeat: int) -> None:
+    def __init__(self, launch: Launch) -> None:
         self.notices: list[str] = []
         self.nodes: dict[str, NodeInfo] = {}
-        self._heartbeats = [heartbeat]
-        threading.Thread(target=self._beat, args=(launch.run_dir,), name="heartbeat", daemon=True).start()
         self._job = job = read_job(os.environ)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
         if job and launch.cores:
@@ -102,21 +98,9 @@ class Allocation:
         argv = [*srun.node_step(str(hostfile), len(nodes), gpus), *python("rhapsody.node")]
         step = Child(argv, on_exit, stdin=subprocess.PIPE, stdout=subprocess.PIPE).process
         threading.Thread(target=read_farewells, name="node step", daemon=True).start()
+        # It stays open, and its end tells the keepers to clear up. It carries nothing more, since srun stops
+        # forwarding once 2,048 messages are queued for a task that has gone.
         assert step.stdin
         with suppress(BrokenPipeError):
             step.stdin.write(json.encode(join) + b"\n")
             step.stdin.flush()
-        os.set_blocking(step.stdin.fileno(), False)
-        self._heartbeats.append(os.dup(step.stdin.fileno()))
-
-    def _beat(self, run_dir: str) -> None:
-        """From a thread, so that a file system that stalls the loop for a minute does not end the run."""
-        toucher = None
-        while True:
-            for fd in self._heartbeats:
-                with suppress(OSError):
-                    os.write(fd, b"\n")
-            if toucher is None or not toucher.is_alive():
-                toucher = threading.Thread(target=owner.refresh, args=(run_dir,), daemon=True)
-                toucher.start()
-            time.sleep(keeper.HEARTBEAT_SECONDS)

@@ -1,10 +1,12 @@
 """The loop around the core: events in, journal written, commands out."""
 
 import asyncio
+import errno
 import gc
 import socket
 import time
 import traceback
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -20,6 +22,7 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.values import Failure
 from rhapsody.node import enforce, loop, plugins
 from rhapsody.node.agent import Agent
+from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.wire import sockets
 from rhapsody.wire.channel import Channel, Listener
 
@@ -29,7 +32,7 @@ GOODBYE_SECONDS = 5.0
 
 
 class Controller:
-    def __init__(self, launch: control.Launch, heartbeat: int) -> None:
+    def __init__(self, launch: control.Launch, heartbeat: Heartbeat) -> None:
         self._launch, self._heartbeat = launch, heartbeat
         self._core: Core | None = None
         self._inbox: list[Message] = []
@@ -48,8 +51,11 @@ class Controller:
             self._finish(await self._ended)
         except Exception as error:
             if not isinstance(error, RhapsodyError):
-                traceback.print_exc()
+                with suppress(OSError):  # the log may be on the disk that is full
+                    traceback.print_exc()
             cause = str(error) if isinstance(error, RhapsodyError) else failures.summary(error)
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                cause += ". Each busy core takes about 7, so raise the hard limit (ulimit -Hn)"
             self._script.send(control.Aborted(Failure("unfit" if isinstance(error, SpecError) else "shutdown", cause)))
             if self._core and not isinstance(error, OSError):
                 self._finish(cause)
@@ -58,7 +64,7 @@ class Controller:
             self._script.close(linger=10)
 
     async def _start(self) -> None:
-        self._allocation = allocation = Allocation(self._launch, self._heartbeat)
+        self._allocation = allocation = Allocation(self._launch)
         place = allocation.place
         enforce.adopt_run_environment(place)
         cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
@@ -80,6 +86,7 @@ class Controller:
     def _tick(self, tick: int) -> None:
         if self._core is None:
             return
+        self._heartbeat.renew()
         self._inbox.append(control.Tick())
         self._round()
         progress = self._core.progress(time.monotonic())

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -43,9 +44,14 @@ def claim(run_dir: Path) -> None:
         ) from None
 
 
-def refresh(run_dir: str | Path) -> None:
-    with suppress(OSError):
-        os.utime(owner_path(run_dir))
+def keep_fresh(run_dir: str | Path) -> None:
+    def touch() -> None:
+        while True:
+            time.sleep(STALE_SECONDS / 10)
+            with suppress(OSError):
+                os.utime(owner_path(run_dir))
+
+    threading.Thread(target=touch, name="owner", daemon=True).start()
 
 
 def live_owner(run_dir: Path) -> str | None:

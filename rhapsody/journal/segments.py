@@ -48,6 +48,8 @@ def run_log(run_dir: str | Path) -> Path:
 
 def tail(path: str | Path, size: int = 8192) -> bytes:
     """The end of a log, or nothing if it cannot be read: it only ever adds to another error."""
+    if not os.path.isfile(path):  # opening a named pipe would block
+        return b""
     try:
         with open(path, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))

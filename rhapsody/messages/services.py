@@ -7,6 +7,9 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.tasks import Code
 from rhapsody.messages.values import Blob, Failure
 
+MOST_CALL_BYTES = 1 << 30
+"""Of one input or output, pickled. A whole message must stay below 4 GiB."""
+
 
 class ServicePlan(Struct, array_like=True):
     name: str

@@ -14,11 +14,12 @@ from rhapsody.messages.control import Join, NodeUp
 from rhapsody.node import enforce, keeper, loop, machine
 from rhapsody.node.agent import Agent
 from rhapsody.node.daemons import RayDaemon, own_address
+from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.wire import sockets
 from rhapsody.wire.channel import Channel
 
 
-async def serve(join: Join, place: Place) -> None:
+async def serve(join: Join, place: Place, heartbeat: Heartbeat) -> None:
     ended = loop.until_ended()
     node = machine.discover(place.node, join.cpus[place.node], join.memory[place.node])
     enforce.adopt_run_environment(place)
@@ -26,6 +27,7 @@ async def serve(join: Join, place: Place) -> None:
 
     async def connect() -> None:
         def on_commands(_: Channel, commands: list[Message]) -> None:
+            heartbeat.renew()  # the controller probes every second, so this also stops when that does
             for command in commands:
                 agent.handle(command)
 
@@ -45,7 +47,7 @@ def main() -> None:
     # Standard output tells the controller that this node has ended, so nothing else may write to it.
     farewell = os.dup(1)
     os.dup2(2, 1)
-    trouble = keeper.keep(lambda: asyncio.run(serve(join, place)), place.scratch, lifeline=0)
+    trouble = keeper.keep(lambda heartbeat: asyncio.run(serve(join, place, heartbeat)), place.scratch, lifeline=0)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.write(farewell, f"{place.node} its agent {trouble or 'has ended'}\n".encode())
 

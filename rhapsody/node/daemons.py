@@ -75,9 +75,13 @@ class GatewayDaemon:
     def _on_exit(self, returncode: int) -> None:
         self._channel = None
         self._deaths += 1
+        asyncio.get_running_loop().call_later(60, self._forgive)
         if self._deaths > _MOST_GATEWAY_DEATHS:
-            raise RhapsodyError(f"the gateway on {self._place.node} has died {self._deaths} times")
+            raise RhapsodyError(f"the gateway on {self._place.node} has died {self._deaths} times in a minute")
         asyncio.get_running_loop().add_reader(self._listener, self._start)
+
+    def _forgive(self) -> None:
+        self._deaths -= 1
 
 
 class RayDaemon:

@@ -54,6 +54,20 @@ def slot_variables(slot: Slot, env: Iterable[tuple[str, str]]) -> dict[str, str]
     return variables | dict(env)
 
 
+class Variables:
+    """This process's masks and thread counts, as they are now."""
+
+    def __init__(self) -> None:
+        names = map(os.fsencode, (*GPU_MASKS, *_THREAD_COUNTS))
+        self._saved = {name: os.environb[name] for name in names if name in os.environb}
+        # The dictionary behind `os.environ`, since the check runs before every task.
+        self._current = vars(os.environb)["_data"].items()
+
+    def restore(self) -> None:
+        if not self._saved.items() <= self._current:
+            os.environb.update(self._saved)
+
+
 def pin(cpus: Iterable[int], pid: int | str = "self") -> None:
     """Every thread of the process and of its descendants, since affinity belongs to threads."""
     for thread in os.listdir(f"/proc/{pid}/task"):

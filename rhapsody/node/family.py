@@ -66,6 +66,15 @@ def alive(processes: Collection[psutil.Process]) -> list[psutil.Process]:
     return found
 
 
+def computing(processes: Collection[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.status() == psutil.STATUS_RUNNING:
+                found.append(process)
+    return found
+
+
 def _family(leader: int) -> list[psutil.Process]:
     members = set(descendants(leader))
     for pid in psutil.pids():

@@ -12,22 +12,22 @@ from contextlib import suppress
 from typing import NoReturn
 
 from rhapsody.node import family, linux, shared_memory
+from rhapsody.node.heartbeat import SILENCE_SECONDS, Heartbeat
 from rhapsody.slurm.srun import NODE_STEP
 
-HEARTBEAT_SECONDS = 5
-SILENCE_SECONDS = 60
 _LAST_WORDS_SECONDS = 8
 
 
-def keep(main: Callable[[], None], scratch: str, lifeline: int) -> str:
-    """Runs `main` in a child until it ends, or `lifeline` ends or falls silent. Tells what went wrong."""
+def keep(main: Callable[[Heartbeat], object], scratch: str, lifeline: int | None = None) -> str:
+    """Runs `main` in a child until it ends or falls silent, or `lifeline` ends. Tells what went wrong."""
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.mkdir(scratch, 0o700)
+    beats, heart = os.pipe()
     if not (child := os.fork()):
-        _run_child(main, scratch)
+        _run_child(lambda: main(Heartbeat(heart)), scratch)
     try:
-        return _watch(child, scratch, lifeline)
+        return _watch(child, scratch, beats, lifeline)
     finally:
         sweep(scratch)
 
@@ -58,7 +58,7 @@ def _remove(scratch: str) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _run_child(main: Callable[[], None], scratch: str) -> NoReturn:
+def _run_child(main: Callable[[], object], scratch: str) -> NoReturn:
     keeper, code = os.getppid(), 1
     try:
         linux.signal_on_parent_death(signal.SIGTERM)
@@ -67,27 +67,29 @@ def _run_child(main: Callable[[], None], scratch: str) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        sys.stderr.flush()
+        with suppress(OSError):
+            sys.stderr.flush()
         if os.getppid() != keeper:
             sweep(scratch)
         os._exit(code)
 
 
-def _watch(child: int, scratch: str, lifeline: int) -> str:
+def _watch(child: int, scratch: str, beats: int, lifeline: int | None) -> str:
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(signum, lambda *_: None)
     poller = select.poll()
-    poller.register(signals, select.POLLIN)
-    poller.register(lifeline, select.POLLIN)
+    for fd in (signals, beats, lifeline):
+        if fd is not None:
+            poller.register(fd, select.POLLIN)
     parent, deadline = os.getppid(), None
     # Counted in waits, not read off a clock, so that a suspended job or laptop wakes up with its run alive.
     silent = 0
     while (status := _reap().get(child)) is None:
         ready = dict(poller.poll(1000))
         told_to_end = signals in ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}
-        silent = 0 if lifeline in ready else silent + (not ready)
+        silent = 0 if beats in ready and os.read(beats, 4096) else silent + (not ready)
         if lifeline in ready and not os.read(lifeline, 4096):
             poller.unregister(lifeline)
             told_to_end = True
@@ -96,7 +98,7 @@ def _watch(child: int, scratch: str, lifeline: int) -> str:
             os.kill(child, signal.SIGTERM)
             deadline = time.monotonic() + _LAST_WORDS_SECONDS
         if silent > SILENCE_SECONDS:
-            return f"was ended, since the controller gave no sign of life for {SILENCE_SECONDS} s"
+            return f"was ended, since it gave no sign of life for {SILENCE_SECONDS} s"
         if deadline and time.monotonic() > deadline:
             return "did not end when it was told to"
     code = os.waitstatus_to_exitcode(status)

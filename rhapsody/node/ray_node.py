@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shlex
 import socket
 import sys
 from contextlib import suppress
@@ -80,7 +81,9 @@ def _serve_actor(place: Place, sock: socket.socket) -> None:
     async def run(request: SpawnActor) -> None:
         # Ray would expand `$` in these. The actor sets them again, too late only for libraries that Ray loads.
         env = {name: value for name, value in request.env.items() if "$" not in value}
-        actors.append(_actor(Replica, place, runtime_env={"env_vars": env}).remote())
+        # Ray puts the interpreter's path into a shell line as it is.
+        runtime_env = {"env_vars": env, "py_executable": shlex.quote(sys.executable)}
+        actors.append(_actor(Replica, place, runtime_env=runtime_env).remote())
         try:
             await actors[0].run.remote(request.entry, request.arguments)
         except ray.exceptions.RayError as error:

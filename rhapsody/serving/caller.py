@@ -14,8 +14,9 @@ from rhapsody.client.link import Link
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Question, Reply, Scale, StartService
-from rhapsody.messages.services import Answers, Calls
+from rhapsody.messages.services import MOST_CALL_BYTES, Answers, Calls
 from rhapsody.messages.values import Failure
+from rhapsody.specs.units import format_size
 from rhapsody.wire import sockets
 
 _URGENT_BELOW = 4
@@ -26,7 +27,14 @@ Target = tuple[str, int]
 
 _callers: dict[str, "Caller"] = {}
 _callers_lock = threading.Lock()
-os.register_at_fork(after_in_child=_callers.clear)
+
+
+def _forget_in_forked_child() -> None:
+    while _callers:
+        _callers.popitem()[1].forked = True
+
+
+os.register_at_fork(after_in_child=_forget_in_forked_child)
 
 
 class CallFuture(Future):
@@ -68,7 +76,7 @@ class Caller:
         self._gateway: Link | None = None
         self._ids = count()
         self._connecting = threading.RLock()
-        self._closed = False
+        self._closed = self.forked = False
         _callers[place.scratch] = self
 
     @staticmethod
@@ -84,6 +92,8 @@ class Caller:
             future.input = pickling.dumps(value, needs)
         except Exception as error:
             raise SpecError(f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}") from error
+        if len(future.input) > MOST_CALL_BYTES:
+            raise SpecError(f"a call to {future.subject()} takes at most {format_size(MOST_CALL_BYTES)}. Pass a path")
         call = next(self._ids)
         self.pending[call] = future
         if needs:

@@ -29,7 +29,7 @@ class ServiceHandle(Keyed):
     def __init__(self, caller: Caller, target: Target, key: bytes = b"") -> None:
         self.name = target[0]
         self.key = key
-        self._caller = caller
+        self._own_caller = caller
         self._target = target
 
     def call(self, value: Any, /) -> Any:
@@ -96,6 +96,12 @@ class ServiceHandle(Keyed):
 
     def __reduce__(self) -> tuple[object, ...]:
         return _reconnect, (self._caller.place, self._target, self.key)
+
+    @property
+    def _caller(self) -> Caller:
+        if self._own_caller.forked:
+            self._own_caller = Caller.of(self._own_caller.place)
+        return self._own_caller
 
     def _ask(self, question: Question) -> Reply:
         reply = self._caller.ask(question)

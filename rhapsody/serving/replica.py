@@ -11,11 +11,13 @@ from pkgutil import resolve_name
 from typing import Any
 
 from rhapsody.client import failures, pickling
+from rhapsody.client.coroutines import awaited
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.services import Applied, Apply, Batch, BatchDone, StopReplica
+from rhapsody.messages.services import MOST_CALL_BYTES, Applied, Apply, Batch, BatchDone, StopReplica
 from rhapsody.messages.tasks import Ready
 from rhapsody.messages.values import Failure
+from rhapsody.specs.units import format_size
 from rhapsody.wire.connection import Connection
 
 DRAIN_SECONDS = 30.0
@@ -34,7 +36,7 @@ def build_model(model: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: 
 def answer(model: Model, inputs: list[bytes], place: Place) -> list[bytes | Failure]:
     """A batch that fails is tried again singly, so that one bad input fails one caller."""
     try:
-        outputs = model([pickling.loads(pickled) for pickled in inputs])
+        outputs = awaited(model([pickling.loads(pickled) for pickled in inputs]))
         if not hasattr(outputs, "__iter__") or isinstance(outputs, str | bytes | dict):
             raise TypeError(f"{_name(model)} must return a list of outputs, not {type(outputs).__name__}")
         outputs = list(outputs)
@@ -55,9 +57,12 @@ def _name(model: Model) -> str:
 
 def _pickle_output(output: object) -> bytes | Failure:
     try:
-        return pickling.dumps(output)
+        pickled = pickling.dumps(output)
     except Exception as error:
         return failures.mishap("serialization", "returned a value that cannot be pickled", error)
+    if len(pickled) > MOST_CALL_BYTES:
+        return Failure("serialization", f"returned more than {format_size(MOST_CALL_BYTES)}. Return a path")
+    return pickled
 
 
 class ReplicaLoop:
@@ -126,7 +131,7 @@ class ReplicaLoop:
         place = self._place
         try:
             args, kwargs = pickling.load_value(apply.arguments, place.run_dir)
-            result = getattr(self._model, apply.method)(*args, **kwargs)
+            result = awaited(getattr(self._model, apply.method)(*args, **kwargs))
         except Exception as error:
             traceback.print_exc()
             return Applied(apply.replica, apply.broadcast, failure=failures.raised(error, place))

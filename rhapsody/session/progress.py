@@ -12,6 +12,7 @@ from rhapsody.specs.units import count
 if TYPE_CHECKING:
     from rich.live import Live
 
+_UNFINISHED = ("waiting", "ready", "running")
 _FIRST_LINE_SECONDS = 10.0
 _MOST_SECONDS_BETWEEN_LINES = 300.0
 
@@ -24,7 +25,9 @@ def describe_tasks(tasks: dict[str, int]) -> str:
 
 def describe_use(progress: Progress) -> str:
     share = progress.core_seconds / progress.core_seconds_offered if progress.core_seconds else 0
-    return f"core use {share:.0%} of {count(progress.cores, 'core')} over {clock(progress.elapsed)}"
+    # On average, which is more than now if nodes were lost.
+    cores = round(progress.core_seconds_offered / progress.elapsed) if progress.elapsed else progress.cores
+    return f"core use {share:.0%} of {count(cores, 'core')} over {clock(progress.elapsed)}"
 
 
 def clock(seconds: float) -> str:
@@ -53,7 +56,7 @@ class Display:
 
     def update(self, progress: Progress) -> None:
         starting = any(service.state == "starting" for service in progress.services.values())
-        busy = starting or any(progress.tasks[state] for state in ("waiting", "ready", "running"))
+        busy = starting or any(progress.tasks[state] for state in _UNFINISHED)
         if self._terminal and not self._interactive:
             with suppress(OSError):
                 self._draw(progress) if busy else self.clear()
@@ -68,7 +71,9 @@ class Display:
 
     def summarise(self, progress: Progress, run_dir: Path) -> None:
         self.clear()
-        self.say(f"{describe_tasks(progress.tasks)}; {describe_use(progress)}; run directory {run_dir}")
+        tasks = progress.tasks | dict.fromkeys(_UNFINISHED, 0)
+        tasks["cancelled"] += sum(progress.tasks[state] for state in _UNFINISHED)
+        self.say(f"{describe_tasks(tasks)}; {describe_use(progress)}; run directory {run_dir}")
 
     def _draw(self, progress: Progress) -> None:
         from rich.console import Console, Group

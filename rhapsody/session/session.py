@@ -26,7 +26,8 @@ from rhapsody.session.process import ControllerProcess
 from rhapsody.session.run_dir import make_run_dir
 from rhapsody.session.templates import Keys, Prepared, Templates
 from rhapsody.session.tracker import TaskFuture, Tracker
-from rhapsody.specs.units import parse_size
+from rhapsody.slurm.job import refuse_copies
+from rhapsody.specs.units import count, parse_size
 
 if TYPE_CHECKING:
     from rhapsody.specs.service import Service
@@ -65,6 +66,8 @@ class Session(concurrent.futures.Executor):
         memory: int | str | None = None,
     ) -> None:
         size = _checked_size(cores, gpus, memory)
+        if size[0] is None:
+            refuse_copies(os.environ)
         self.run_dir = make_run_dir(run_dir)
         self._process = ControllerProcess(self.run_dir, *size)
         self._tracker = Tracker(self.run_dir, self._process)
@@ -96,6 +99,8 @@ class Session(concurrent.futures.Executor):
         template = prepared.template
         try:
             arguments, content, needs = self._snapshots.of_arguments(args, kwargs)
+        except OSError:
+            raise  # from storing a large value, which is not the caller's mistake
         except Exception as error:
             raise SpecError(
                 f"the arguments of {template.name!r} cannot be pickled: {failures.summary(error)}"
@@ -149,7 +154,7 @@ class Session(concurrent.futures.Executor):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         """Waits for the tasks, or cancels them after an exception. Raises a failure that nobody retrieved."""
-        if kind is not None:
+        if kind is not None and not (isinstance(error, SystemExit) and not error.code):
             self._close(f"the script raised {kind.__name__}")
             return
         self._drain_and_close()
@@ -217,8 +222,13 @@ class Session(concurrent.futures.Executor):
 
     def _at_exit(self) -> None:
         if not self._tracker.link.forked:
-            crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-            self._close("the script raised an exception") if crashed else self.shutdown()
+            if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+                self._close("the script raised an exception")
+                return
+            if waiting := len(self._tracker.pending):
+                self._tracker.display.say(f"waiting for {count(waiting, 'task')} before the script exits")
+            self.shutdown()
+            self._tracker.unretrieved.raise_first()  # printed, though too late to change the exit code
 
 
 def _unwrap(

@@ -99,6 +99,8 @@ class Templates:
     def _snapshot(self, function: Callable[..., Any], name: str = "") -> Snapshot:
         try:
             return self._snapshots.of_callable(function)
+        except OSError:
+            raise  # from storing a large value, which is not the caller's mistake
         except Exception as error:
             what = f"{name or name_of(function)!r}, or something that it refers to,"
             raise SpecError(f"{what} cannot be pickled: {failures.summary(error)}") from error

@@ -123,12 +123,12 @@ class Tracker:
     def _fulfil(self, promised: int, future: concurrent.futures.Future[Any]) -> None:
         assert self._welcome
         result = recorded(future, self.run_dir)
-        if isinstance(result, Failure):
-            outcome = Outcome(promised, failure=result)
-        elif isinstance(result, bytes):
-            outcome = Outcome(promised, value=segments.to_blob(self.run_dir, self._welcome.place.node, result))
-        else:
-            outcome = Outcome(promised, value=result)
+        if isinstance(result, bytes):
+            try:
+                result = segments.to_blob(self.run_dir, self._welcome.place.node, result)
+            except OSError as error:
+                result = failures.mishap("serialization", "has a result that could not be stored", error)
+        outcome = Outcome(promised, failure=result) if isinstance(result, Failure) else Outcome(promised, value=result)
         self.link.post(Fulfil(outcome))
 
     def _on_message(self, message: Message) -> None:

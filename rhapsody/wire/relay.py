@@ -22,6 +22,7 @@ from rhapsody.wire.frames import Unframer
 
 _MOST_PER_CALL = 8 << 20
 _CHUNK = 1 << 20
+_KEEP_ALIVE_SECONDS = 3
 
 Link = tuple[str, int]
 """The node that dialled, and its serial number for the connection."""
@@ -46,6 +47,7 @@ class Relay:
     async def open(self) -> None:
         listener = sockets.listen(self._place, sockets.RELAY)
         self._server = await asyncio.start_unix_server(self._on_dial, sock=listener, backlog=4096)
+        self._spawn(self._keep_alive())
 
     async def deliver(self, sender: str, packets: list[Packet]) -> None:
         writers = self._writers.setdefault(sender, {})
@@ -54,10 +56,22 @@ class Relay:
                 connection = sockets.dial(self._place, self._place.node, content)
                 reader, writers[link] = await asyncio.open_unix_connection(sock=connection)
                 self._spawn(self._pump(sender, link, reader))
-            elif link in writers and content is None:
+            elif link not in writers:
+                if content is not None:
+                    self._post(sender, (link, None))
+            elif content is None:
                 writers.pop(link).close()
-            elif link in writers and content:
+            else:
                 writers[link].write(content)
+
+    async def _keep_alive(self) -> None:
+        """Only sending tells that a node has died, or has given up on a link, while we wait for its answer."""
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            for node, writers in self._writers.items():
+                if node not in self._outboxes:
+                    for link in writers:
+                        self._post(node, (link, b""))
 
     async def _on_dial(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         length = await reader.readexactly(4)

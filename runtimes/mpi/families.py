@@ -69,7 +69,7 @@ def of_launcher(launcher: str) -> Family | None:
 
 
 def find_launcher(family: Family | None, library: Library | None, env: Env) -> str:
-    folders = [os.path.dirname(sys.executable), *os.get_exec_path(env)]
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path(env), *os.get_exec_path()]
     if library:
         folders.insert(0, os.path.join(os.path.dirname(os.path.dirname(library.path)), "bin"))
     for folder in folders:

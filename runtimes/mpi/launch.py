@@ -46,8 +46,8 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
     else:
         expected = linked.family if linked else chosen if mpi else family
         wiring = expected.wiring if expected and not plugin else families.MPICH.wiring + families.OPEN_MPI.wiring
-    table = rank.encode_table(rows, wiring, place.scratch)
-    return [*prefix, *rank.wrap(argv)], env | {rank.TABLE: table}
+    table = rank.encode_table(argv, rows, wiring, place.scratch)
+    return [*prefix, *rank.wrapper()], env | {rank.TABLE: table}
 
 
 def _srun(run: Run, place: Place, plugin: str | None) -> list[str]:
@@ -57,7 +57,8 @@ def _srun(run: Run, place: Place, plugin: str | None) -> list[str]:
     hostfile = Path(place.scratch, f"hosts-{run.grant[0].cores[0]}")
     hostfile.write_text("".join(f"{slot.node}\n" for slot in run.grant))
     gpus = min(place.slurm_gpus[node] for node in nodes) if run.template.shape.gpu_units else 0
-    return srun.mpi_step(str(hostfile), len(nodes), len(run.grant), gpus, plugin)
+    program, *options = srun.mpi_step(str(hostfile), len(run.grant), gpus, plugin)
+    return [shutil.which(program) or program, *options]  # on our PATH, since the task's may be its own
 
 
 def _mpiexec(

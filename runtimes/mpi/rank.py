@@ -26,15 +26,18 @@ Row = tuple[str, tuple[int, ...], dict[str, str]]
 """A rank's node, affinity and variables."""
 
 
-def wrap(argv: list[str]) -> list[str]:
+def wrapper() -> list[str]:
     """Without `site`, which is slow and which the program's own PYTHONPATH could break."""
-    start = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as rank; rank.main(sys.argv[2:])"
-    return [sys.executable, "-I", "-S", "-c", start, os.path.dirname(rhapsody.__path__[0]), *argv]
+    start = f"import sys; sys.path.append(sys.argv[1]); import {__name__} as rank; rank.main()"
+    return [sys.executable, "-I", "-S", "-c", start, os.path.dirname(rhapsody.__path__[0])]
 
 
-def encode_table(rows: list[Row], wiring: tuple[str, ...], scratch: str) -> str:
-    """`wiring` names variables of which the program's MPI needs one in order to find its peers."""
-    return binascii.b2a_base64(zlib.compress(marshal.dumps((rows, wiring, scratch))), newline=False).decode()
+def encode_table(argv: list[str], rows: list[Row], wiring: tuple[str, ...], scratch: str) -> str:
+    """`argv` goes here since launchers take a `:` in it for the start of another program.
+
+    `wiring` names variables of which the program's MPI needs one in order to find its peers.
+    """
+    return binascii.b2a_base64(zlib.compress(marshal.dumps((argv, rows, wiring, scratch))), newline=False).decode()
 
 
 def first_failure(stderr: bytes) -> tuple[str, int | str] | None:
@@ -53,9 +56,9 @@ def _fail(rank: object, node: str, what: str, code: int) -> NoReturn:
     os._exit(code)
 
 
-def main(argv: list[str]) -> None:
+def main() -> None:
     env = os.environ
-    rows, wiring, scratch = marshal.loads(zlib.decompress(binascii.a2b_base64(env.pop(TABLE))))
+    argv, rows, wiring, scratch = marshal.loads(zlib.decompress(binascii.a2b_base64(env.pop(TABLE))))
     rank = next((int(env[name]) for name in _RANK_VARIABLES if name in env), None)
     size = next((int(env[name]) for name in _SIZE_VARIABLES if name in env), len(rows))
     unwired = rank is None or (wiring and not any(name in env for name in wiring))

@@ -71,7 +71,7 @@ def one_rank_per_node():
 
 def mpi_command():
     world = "from mpi4py import MPI; w = MPI.COMM_WORLD; w.rank or print(w.size)"
-    return s.submit(rh.Task(command=[sys.executable, "-c", world], ranks=5)).result().stdout
+    return s.submit(rh.Task(command=[sys.executable, "-c", world], ranks=5, env={"PATH": "/nowhere"})).result().stdout
 
 
 def lammps():

@@ -11,6 +11,8 @@ from support import hold, started
 
 class Located:
     def __call__(self, inputs):
+        if inputs == ["stall"] and socket.gethostname() == "n03":
+            hold("replica")
         return inputs
 
     def host(self):
@@ -19,7 +21,12 @@ class Located:
 
 def work(name):
     context = rh.context()
-    hold(f"{name}{context.rank}")
+    if name == "gang" or context.node != "n02":
+        hold(f"{name}{context.rank}")
+    else:  # a caller on neither the script's node nor the dying one
+        Path(f"{name}{context.rank}.started").write_text("0")
+        while not Path("replica.started").exists():
+            assert context.service("located").call("stall") == "stall"
     return context.node, context.attempt
 
 
@@ -29,7 +36,7 @@ with rh.Session("run") as s:
     gang = s.submit(rh.Task(function=work, ranks=3, ranks_per_node=1), "gang")
     functions = [s.submit(work, f"function{number}-") for number in range(3)]
     gates = [f"gang{rank}" for rank in range(3)] + [f"function{number}-0" for number in range(3)]
-    for gate in gates:
+    for gate in [*gates, "replica"]:
         started(gate)
     subprocess.run(["cluster-node", "kill", "n03"], check=True)
     answers = list(model.map(range(2000)))
