@@ -119,3 +119,9 @@ def test_memory_is_accounted():
     with rh.Session(cores=2, memory="1 GiB") as session:
         futures = [session.submit(rh.Task(function=span, memory="600M"), 0.1) for _ in range(3)]
     assert double_bookings([("", [0], *future.result()[2:]) for future in futures]) == []
+
+
+def test_above_256_cores_the_controller_keeps_two():
+    for stated, offered in ((256, 256), (257, 255)):
+        with rh.Session(cores=stated) as session:
+            assert session.allocation.nodes[0].cores == offered
