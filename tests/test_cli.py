@@ -37,6 +37,7 @@ def test_run_passes_its_flags_and_the_scripts_arguments():
     ("more", "code", "message"),
     [
         ("s.submit(rh.Task(command='false'))", 1, "exited with code 1"),
+        ("rh.Session().submit(rh.Task(command='false'))", 1, "exited with code 1"),
         ("rh.Task(comand='false')", 2, "Did you mean 'command'?"),
         ("s.submit(rh.Task(command='true', cores=9999))", 2, "asks for 9,999 cores"),
         ("def", 2, "SyntaxError"),

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from rhapsody.errors import SpecError
+from rhapsody.session.session import open_sessions
 
 
 def run_script(script: Path, arguments: list[str], run_dir: Path | None, cores: int | None) -> int:
@@ -21,8 +22,13 @@ def run_script(script: Path, arguments: list[str], run_dir: Path | None, cores: 
     path = str(script.absolute())
     sys.argv = [path, *arguments]
     sys.path.insert(0, str(script.resolve().parent))
+    in_script = True
     try:
         runpy.run_path(path, run_name="__main__")
+        in_script = False
+        # At exit it would be too late for their failures to change the exit code.
+        for session in open_sessions.copy():
+            session.__exit__(None, None, None)
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != path:
@@ -31,5 +37,5 @@ def run_script(script: Path, arguments: list[str], run_dir: Path | None, cores: 
         sys.last_value = error  # as the interpreter does, which tells an open session to cancel its tasks
         if isinstance(error, KeyboardInterrupt):
             return 130
-        return 2 if isinstance(error, SpecError) or frames is None else 1
+        return 2 if isinstance(error, SpecError) or (in_script and frames is None) else 1
     return 0

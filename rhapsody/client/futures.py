@@ -2,16 +2,16 @@
 
 import _thread
 import concurrent.futures
-import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures._base import FINISHED, PENDING
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rhapsody.client import failures, pickling
-from rhapsody.errors import ServiceUnavailable, TaskFailed
+from rhapsody.client.callbacks import Callbacks
+from rhapsody.client.unretrieved import Unretrieved
+from rhapsody.errors import TaskFailed
 from rhapsody.messages.values import Failure, Value
 
 if TYPE_CHECKING:
@@ -24,79 +24,11 @@ class Source(Protocol):
     """Where a future's answer comes from."""
 
     run_dir: str
-    callbacks: "Callbacks"
-    unretrieved: "Unretrieved"
+    callbacks: Callbacks
+    unretrieved: Unretrieved
 
     def flush(self) -> None:
         """Sends the requests that are held back for a fuller batch."""
-
-
-class Unretrieved:
-    """Failures that nobody has looked at. Those with one origin count as one."""
-
-    def __init__(self) -> None:
-        self._errors: dict[object, tuple[str, BaseException]] = {}
-        self._retrieved: set[object] = set()
-
-    def add(self, origin: object, subject: str, error: BaseException) -> None:
-        if origin not in self._retrieved:
-            self._errors.setdefault(origin, (subject, error))
-
-    def retrieve(self, origin: object, error: BaseException | None = None) -> None:
-        if isinstance(origin, int | str):  # a task or a service, which more failures may follow from
-            self._retrieved.add(origin)
-        self._errors.pop(origin, None)
-        if isinstance(error, ServiceUnavailable):
-            self.retrieve(error.service)
-
-    def renew(self, service: str) -> None:
-        """A new service has this name, and its failure is news."""
-        self._retrieved.discard(service)
-
-    def raise_first(self) -> None:
-        errors = list(self._errors.values())
-        self._errors.clear()
-        if errors:
-            subject, error = errors[0]
-            more = f", nor {len(errors) - 1} more" if len(errors) > 1 else ""
-            error.add_note(f"Raised on leaving the session: nobody retrieved this failure of {subject}{more}.")
-            raise error
-
-
-class Callbacks:
-    """Runs users' callbacks on a thread of their own, so that one may wait for another future."""
-
-    def __init__(self) -> None:
-        self.thread: threading.Thread | None = None
-        self.queued = self.finished = 0
-        self._queue: SimpleQueue[tuple[Callable[[Any], object], object] | None] = SimpleQueue()
-        self._changed = threading.Condition()
-
-    def call(self, callback: Callable[[Any], object], future: object) -> None:
-        with self._changed:
-            self.queued += 1
-            if self.thread is None:
-                self.thread = threading.Thread(target=self._run, name="rhapsody callbacks", daemon=True)
-                self.thread.start()
-        self._queue.put((callback, future))
-
-    def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.finished == self.queued or threading.current_thread() is self.thread)
-
-    def close(self) -> None:
-        self._queue.put(None)
-
-    def _run(self) -> None:
-        while entry := self._queue.get():
-            try:
-                entry[0](entry[1])
-            except BaseException:
-                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", entry[1])
-            del entry
-            with self._changed:
-                self.finished += 1
-                self._changed.notify_all()
 
 
 class _Guard(_thread.RLock):  # type: ignore[misc]

@@ -9,8 +9,10 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from rhapsody.client import failures, pickling
-from rhapsody.client.futures import Callbacks, Future, Unretrieved, recorded, when_done
+from rhapsody.client.callbacks import Callbacks
+from rhapsody.client.futures import Future, recorded, when_done
 from rhapsody.client.link import Link
+from rhapsody.client.unretrieved import Unretrieved
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Question, Reply, Scale, StartService

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from rhapsody.specs.service import Service
     from rhapsody.specs.task import Task
 
+open_sessions: list["Session"] = []
+
 
 @dataclass(frozen=True)
 class Node:
@@ -88,6 +90,7 @@ class Session(concurrent.futures.Executor):
         self._closing = threading.Lock()
         self._accepting, self._closed = True, False
         atexit.register(self._at_exit)
+        open_sessions.append(self)
 
     def submit(self, task: "Task | Callable[..., Any]", /, *args: Any, **kwargs: Any) -> TaskFuture:
         """Runs a task or a plain callable. Futures among the arguments are dependencies, and arrive as values."""
@@ -212,6 +215,7 @@ class Session(concurrent.futures.Executor):
                 return
             self._closed = True
             atexit.unregister(self._at_exit)
+            open_sessions.remove(self)
             self._process.wait()
             self._caller.close()
             tracker.callbacks.close()

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rhapsody.client import failures
+from rhapsody.client.callbacks import Callbacks
 from rhapsody.client.digest import KEY_BYTES, Keyed
-from rhapsody.client.futures import Callbacks, Future, Unretrieved, recorded, when_done
+from rhapsody.client.futures import Future, recorded, when_done
 from rhapsody.client.link import Link
+from rhapsody.client.unretrieved import Unretrieved
 from rhapsody.errors import RhapsodyError, SpecError, TaskFailed
 from rhapsody.journal import segments
 from rhapsody.messages import control

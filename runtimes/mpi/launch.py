@@ -2,52 +2,70 @@
 
 import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.tasks import Run
+from rhapsody.messages.tasks import Run, Template
 from rhapsody.node.enforce import slot_variables
 from rhapsody.runtimes.mpi import families, rank
 from rhapsody.runtimes.mpi.families import Family, Library
 from rhapsody.slurm import srun
 
 
+@dataclass(frozen=True)
+class _Choice:
+    family: Family | None
+    library: Library | None = None
+    launcher: str | None = None
+    """One that the task names by its path."""
+    plugin: str | None = None
+    """One that the task names for srun."""
+
+    @property
+    def wiring(self) -> tuple[str, ...]:
+        if self.family and not (self.plugin and self.family.wiring):
+            return self.family.wiring
+        return families.MPICH.wiring + families.OPEN_MPI.wiring if self.launcher or self.plugin else ()
+
+
 def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place) -> tuple[list[str], dict[str, str]]:
     """Blocks while it looks at programs that it has not seen before."""
-    mpi = run.template.mpi
-    linked = families.of_mpi4py(env) if run.template.function else families.linked_with(argv, env)
-    launcher = None
-    if mpi and not families.named(mpi):
-        launcher = shutil.which(os.path.join(run.template.workdir, mpi) if os.sep in mpi else mpi, path=env.get("PATH"))
-        if launcher is None:
-            raise SpecError(f"the launcher mpi={mpi!r} does not exist or is not executable")
-    chosen = families.of_launcher(launcher) if launcher else families.named(mpi) if mpi else None
-    use_srun = place.slurm_gpus is not None and launcher is None
-    # MPIs can be built for other plug-ins than their usual one, so a plug-in named outright is taken at its word.
-    plugin = mpi if use_srun and mpi not in ("mpich", "openmpi") else None
-    if linked and chosen and chosen is not linked.family and not plugin:
-        raise SpecError(f"mpi={mpi!r} would start serial copies of a program that is linked with {linked.path}")
-    library = linked or (None if mpi else families.of_mpi4py(env))
-    family = chosen or (library.family if library else None)
-    if use_srun:
-        prefix = _srun(run, place, plugin or (family.plugin if family else None))
+    in_job = place.slurm_gpus is not None
+    choice = _choose(run.template, argv, env, in_job)
+    if in_job and not choice.launcher:
+        prefix = _srun(run, place, choice.plugin or (choice.family.plugin if choice.family else None))
     else:
-        prefix = _mpiexec(run, launcher, family, library, env)
+        prefix = _mpiexec(run, choice, env)
         # Launchers that see a job would spread over its nodes, or start steps of their own.
         env = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
-    # Launchers change these, so the rank sets them last.
-    kept = {name: env[name] for name in ("PATH",) if name in env}
-    rows = [(slot.node, slot.cpus, kept | slot_variables(slot, run.template.env)) for slot in run.grant]
+    # Launchers change PATH and the GPU masks, so each rank sets them last.
+    path = {"PATH": env["PATH"]} if "PATH" in env else {}
+    rows = [(slot.node, slot.cpus, path | slot_variables(slot, run.template.env)) for slot in run.grant]
     if len({(slot.node, slot.cpus) for slot in run.grant}) < len(run.grant):
         env = {"OMPI_MCA_mpi_yield_when_idle": "1"} | env  # pinning has wrapped around, so ranks share cores
-    if chosen is families.CRAY or not (mpi or family):
-        wiring: tuple[str, ...] = ()
-    else:
-        expected = linked.family if linked else chosen if mpi else family
-        wiring = expected.wiring if expected and not plugin else families.MPICH.wiring + families.OPEN_MPI.wiring
-    table = rank.encode_table(argv, rows, wiring, place.scratch)
-    return [*prefix, *rank.wrapper()], env | {rank.TABLE: table}
+    return [*prefix, *rank.wrapper()], env | {rank.TABLE: rank.encode_table(argv, rows, choice.wiring, place.scratch)}
+
+
+def _choose(template: Template, argv: list[str], env: dict[str, str], in_job: bool) -> _Choice:
+    mpi = template.mpi
+    linked = families.of_mpi4py(env) if template.function else families.linked_with(argv, env)
+    if mpi is None:
+        library = linked or families.of_mpi4py(env)
+        return _Choice(library.family if library else None, library)
+    family, launcher = families.named(mpi), None
+    if family and in_job and mpi not in ("mpich", "openmpi"):
+        # An MPI can be built for another plug-in than its usual one, so a named plug-in is taken at its word.
+        return _Choice(family, plugin=mpi)
+    if family is None:
+        launcher = shutil.which(os.path.join(template.workdir, mpi) if os.sep in mpi else mpi, path=env.get("PATH"))
+        if launcher is None:
+            raise SpecError(f"the launcher mpi={mpi!r} does not exist or is not executable")
+        family = families.of_launcher(launcher)
+    if linked and family and family is not linked.family:
+        raise SpecError(f"mpi={mpi!r} would start serial copies of a program that is linked with {linked.path}")
+    return _Choice(linked.family if linked else family, linked, launcher)
 
 
 def _srun(run: Run, place: Place, plugin: str | None) -> list[str]:
@@ -61,22 +79,16 @@ def _srun(run: Run, place: Place, plugin: str | None) -> list[str]:
     return [shutil.which(program) or program, *options]  # on our PATH, since the task's may be its own
 
 
-def _mpiexec(
-    run: Run, launcher: str | None, family: Family | None, library: Library | None, env: dict[str, str]
-) -> list[str]:
+def _mpiexec(run: Run, choice: _Choice, env: dict[str, str]) -> list[str]:
     if len({slot.node for slot in run.grant}) > 1:
         raise SpecError(
             f"mpi={run.template.mpi!r} starts ranks on one node only. Name the MPI instead, and srun is used"
         )
-    launcher = launcher or families.find_launcher(family, library, env)
-    options = []
-    if (family := families.of_launcher(launcher)) is families.MPICH:
+    launcher = choice.launcher or families.find_launcher(choice.family, choice.library, env)
+    family, options = families.of_launcher(launcher), []
+    if family is families.MPICH:
         options = ["-bind-to", "none"]
     elif family is families.OPEN_MPI:
-        options = [
-            "--bind-to",
-            "none",
-            "--oversubscribe",
-            *(["--allow-run-as-root"] if os.geteuid() == 0 else []),
-        ]
+        as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        options = ["--bind-to", "none", "--oversubscribe", *as_root]
     return [launcher, *options, "-n", str(len(run.grant))]

@@ -40,7 +40,7 @@ def test_each_rank_gets_exactly_its_core_and_gpu_and_the_gang_stays_warm(seen):
 
 def test_mpich_and_open_mpi_programs_share_a_run(seen):
     assert seen["mpi_command"] == "5\n"
-    for log, procs in zip(seen["lammps"], (2, 1), strict=True):
+    for log, procs in zip(seen["lammps"], (2, 2, 1), strict=True):
         assert thermo_lines(log).count(MELT_STEP_250) == 1 and f"on {procs} procs" in log
 
 

@@ -76,7 +76,8 @@ def mpi_command():
 
 def lammps():
     task = rh.Task(command=["lmp", "-in", "in.melt"], inputs=[MELT], sandbox=True)
-    futures = [s.submit(task.options(ranks=2, ranks_per_node=1)), s.submit(task)]
+    across = task.options(ranks=2, ranks_per_node=1)
+    futures = [s.submit(across), s.submit(across.options(mpi="pmix")), s.submit(task)]
     return [future.result().stdout for future in futures]
 
 

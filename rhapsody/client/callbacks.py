@@ -1,0 +1,43 @@
+"""The thread of `add_done_callback`."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+
+class Callbacks:
+    """Runs users' callbacks on a thread of their own, so that one may wait for another future."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.queued = self.finished = 0
+        self._queue: SimpleQueue[tuple[Callable[[Any], object], object] | None] = SimpleQueue()
+        self._changed = threading.Condition()
+
+    def call(self, callback: Callable[[Any], object], future: object) -> None:
+        with self._changed:
+            self.queued += 1
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._run, name="rhapsody callbacks", daemon=True)
+                self.thread.start()
+        self._queue.put((callback, future))
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.finished == self.queued or threading.current_thread() is self.thread)
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _run(self) -> None:
+        while entry := self._queue.get():
+            try:
+                entry[0](entry[1])
+            except BaseException:
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", entry[1])
+            del entry
+            with self._changed:
+                self.finished += 1
+                self._changed.notify_all()
