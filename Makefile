@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := mpich,dev
 DEBIAN_PACKAGES := slurm-wlm munge iproute2 libpmix-dev lammps lammps-examples openmpi-bin strace
 
 # Where this is allowed, whatever starts Ray runs with loopback as its only network.
@@ -41,7 +42,7 @@ define environment
 endef
 
 .venv/installed: pyproject.toml
-	$(call environment,--editable '.[mpich,dev]')
+	$(call environment,--editable '.[$(EXTRAS)]')
 
 .venv-race/installed: pyproject.toml benchmarks/requirements.txt
 	$(call environment,--editable '.[mpich]' --requirement benchmarks/requirements.txt)
