@@ -24,7 +24,10 @@ def without_step(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def node_step(hostfile: str, nodes: int, gpus: int) -> list[str]:
-    """One process on each node, which sees all that the job has there. It outlives the loss of a node."""
+    """One process on each node, which sees all that the job has there. It outlives the loss of a node.
+
+    Its standard output gets a line that starts with a node's name when that node's process has ended.
+    """
     return [
         *_step(nodes, gpus),
         f"--nodes={nodes}",
@@ -36,6 +39,8 @@ def node_step(hostfile: str, nodes: int, gpus: int) -> list[str]:
         "--wait=0",
         "--mpi=none",
         "--input=all",
+        # Since the step goes on, only this line tells of a process that could not even start.
+        *("sh", "-c", 'trap : TERM; "$@"; echo "$SLURMD_NODENAME its process exited with code $?"', "sh"),
     ]
 
 

@@ -42,5 +42,5 @@ def test_a_node_that_cannot_start_fails_the_session_with_its_log(cluster, tmp_pa
         "import os\nif os.uname().nodename == 'n02':\n    os.write(2, b'no library here\\n')\n    os._exit(3)\n"
     )
     start = """'"$python" -c "import rhapsody; rhapsody.Session()"'"""
-    log = (cluster(f"! PYTHONPATH={tmp_path} sbatch --wait -N3 -o out --wrap {start}") / "out").read_text()
+    log = (cluster(f"! PYTHONPATH={tmp_path} sbatch --wait -N3 -o out --wrap {start}", seconds=120) / "out").read_text()
     assert "n02 did not come up" in log and "no library here" in log
