@@ -227,8 +227,8 @@ def test_a_timeout_ends_the_task_and_its_children_even_if_they_ignore_sigterm(s)
         Path("child").write_text(str(child.pid))
         hold("gate")
 
-    with pytest.raises(rh.TaskFailed, match=r"timeout of 1\.5 s") as caught:
-        s.submit(rh.Task(function=stubborn, timeout=1.5)).result()
+    with pytest.raises(rh.TaskFailed, match="timeout of 3 s") as caught:
+        s.submit(rh.Task(function=stubborn, timeout=3)).result()
     assert caught.value.reason == "timeout"
     assert is_gone(started("gate")) and is_gone(int(Path("child").read_text()))
 

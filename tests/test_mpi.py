@@ -99,7 +99,7 @@ def test_a_function_that_finalizes_mpi_does_not_spoil_the_next(s):
 
 def test_timeout_and_terminate_end_every_rank(s):
     stuck = rh.Task(function=lambda gate: hold(f"{gate}{rh.context().rank}"), ranks=2)
-    assert s.submit(stuck.options(timeout=1), "late").exception().reason == "timeout"
+    assert s.submit(stuck.options(timeout=3), "late").exception().reason == "timeout"
     running = s.submit(stuck, "unwanted")
     pids = [started(f"{gate}{rank}") for gate in ("late", "unwanted") for rank in range(2)]
     assert running.terminate() and all(map(is_gone, pids))

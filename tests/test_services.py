@@ -234,8 +234,8 @@ def test_a_model_that_is_never_ready_meets_its_deadline_and_frees_its_cores(s, s
             print("waiting for a licence")
             hold("gate")
 
-    with pytest.raises(rh.ServiceUnavailable, match=r"(?s)start_timeout of 2 s.*waiting for a licence"):
-        start(model=Stuck, cores=2, start_timeout=2).call(1)
+    with pytest.raises(rh.ServiceUnavailable, match=r"(?s)start_timeout of 4 s.*waiting for a licence"):
+        start(model=Stuck, cores=2, start_timeout=4).call(1)
     assert is_gone(started("gate")) and s.submit(abs, -1).result() == 1
 
 
