@@ -23,14 +23,15 @@ _THREAD_COUNTS = (
     "NUMBA_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
-# Open MPI cannot remove its shared memory and sockets when it is killed. In the scratch folder the keeper does.
-_OPEN_MPI_FOLDERS = (
+# Open MPI and UCX cannot remove their shared memory and sockets when killed. In the scratch folder the keeper does.
+_MPI_FOLDERS = (
     "OMPI_MCA_btl_vader_backing_directory",
     "OMPI_MCA_btl_sm_backing_directory",
     "OMPI_MCA_osc_rdma_backing_directory",
     "OMPI_MCA_osc_sm_backing_directory",
     "OMPI_MCA_orte_tmpdir_base",
     "PRTE_MCA_prte_tmpdir_base",
+    "UCX_POSIX_DIR",
 )
 
 
@@ -38,7 +39,7 @@ def adopt_run_environment(place: Place) -> None:
     """Turns this process's environment into the one that everything it starts builds on."""
     inherited = without_step(os.environ)
     os.environ.clear()
-    os.environ.update(dict.fromkeys(_OPEN_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
+    os.environ.update(dict.fromkeys(_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
     for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES"):
         os.environ.pop(name, None)
 

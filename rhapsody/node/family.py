@@ -43,11 +43,19 @@ def is_srun(process: psutil.Process, option: str | None = None) -> bool:
 
 
 def end(processes: Collection[psutil.Process], signum: int) -> None:
+    # Stopped while we look, so that none makes a segment unseen, and no launcher kills its ranks first.
+    stopped = [process for process in processes if not is_srun(process)]
+    _send(stopped, signal.SIGSTOP)
+    segments = set().union(*(shared_memory.held_by(process.pid) for process in stopped))
+    _send(processes, signum)
+    _send(stopped, signal.SIGCONT)
+    shared_memory.remove(segments)
+
+
+def _send(processes: Collection[psutil.Process], signum: int) -> None:
     for process in processes:
-        segments = shared_memory.held_by(process.pid)
         with suppress(psutil.Error):
             process.send_signal(signum)
-            shared_memory.remove(segments)
 
 
 def wait(processes: Collection[psutil.Process], seconds: float) -> None:
