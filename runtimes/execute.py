@@ -58,7 +58,7 @@ class Executor:
         self._variables.restore()
 
     def _with_files(self, run: Run, attempt: Attempt, comm: Any) -> Value | Failure:
-        first = Context.current is not None and Context.current.rank == 0
+        first = not comm or comm.rank == 0
         together: Callable[[], object] = comm.Barrier if comm else lambda: None
         if first:
             workdir.prepare(run.template, attempt)

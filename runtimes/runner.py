@@ -15,7 +15,7 @@ from rhapsody.journal import segments
 from rhapsody.messages.plugins import Host
 from rhapsody.messages.records import Printed, Stream
 from rhapsody.messages.tasks import Attempt, Outcome, Run
-from rhapsody.messages.values import Exited, Failure
+from rhapsody.messages.values import CANCELLED, Exited, Failure
 from rhapsody.node.child import Child
 from rhapsody.runtimes.mpi.rank import first_failure
 from rhapsody.runtimes.output import Capture
@@ -70,7 +70,7 @@ class ProcessRunner:
         self._give_back(keep=1)
 
     def kill(self, task: int) -> None:
-        self._interrupt(task, Failure("cancelled", "was cancelled"))
+        self._interrupt(task, CANCELLED)
 
     def close(self) -> None:
         self._end(None)

@@ -12,7 +12,7 @@ from rhapsody.client import failures, pickling
 from rhapsody.client.callbacks import Callbacks
 from rhapsody.client.unretrieved import Unretrieved
 from rhapsody.errors import TaskFailed
-from rhapsody.messages.values import Failure, Value
+from rhapsody.messages.values import CANCELLED, Failure, Value
 
 if TYPE_CHECKING:
     import asyncio
@@ -198,7 +198,7 @@ def when_done(future: concurrent.futures.Future[Any], hook: Callable[[Any], obje
 def recorded(future: concurrent.futures.Future[Any], run_dir: str) -> Value | Failure:
     """What a finished future gives its dependents in the run at `run_dir`, or why it gives nothing."""
     if future.cancelled():
-        return Failure("cancelled", "was cancelled")
+        return CANCELLED
     if (raised := future.exception()) is not None:
         return Failure("raised", f"raised {failures.summary(raised)}")
     try:

@@ -15,7 +15,7 @@ from weakref import WeakSet
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Question, Reply
-from rhapsody.messages.values import Failure
+from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
 from rhapsody.wire.connection import Connection
 from rhapsody.wire.frames import frame
 
@@ -152,4 +152,4 @@ class Link:
         with suppress(KeyError):
             while True:
                 ticket, answer = self._asked.popitem()
-                answer.put(Reply(ticket, failure=Failure("unavailable", "ended with the run")))
+                answer.put(Reply(ticket, failure=ENDED_WITH_THE_RUN))

@@ -8,9 +8,7 @@ from rhapsody.core.tasks import Tasks, TaskState
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Cancel, CancelQueued, IsRunning, Reply
 from rhapsody.messages.tasks import Kill
-from rhapsody.messages.values import Failure
-
-CANCELLED = Failure("cancelled", "was cancelled")
+from rhapsody.messages.values import CANCELLED
 
 
 @dataclass(slots=True)

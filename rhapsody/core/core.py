@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rhapsody.core.cancellations import CANCELLED, Cancellations
+from rhapsody.core.cancellations import Cancellations
 from rhapsody.core.capacity import Capacity, describe
 from rhapsody.core.ledger import Ledger
 from rhapsody.core.scheduler import Scheduler
@@ -16,7 +16,7 @@ from rhapsody.messages.control import Reply
 from rhapsody.messages.plugins import SchedulingPolicy
 from rhapsody.messages.records import Progress, Retried, Started
 from rhapsody.messages.tasks import Fulfil, Kill, Outcome, Promise, Report, Settled, Submit
-from rhapsody.messages.values import Failure
+from rhapsody.messages.values import CANCELLED, Failure
 
 OVERDUE_SECONDS = 0.05
 """A task that runs this long loses the ones that were sent ahead behind it."""

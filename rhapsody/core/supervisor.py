@@ -28,7 +28,7 @@ from rhapsody.messages.services import (
     StartReplica,
     StopReplica,
 )
-from rhapsody.messages.values import Failure
+from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
 
 
 class Supervisor:
@@ -136,7 +136,7 @@ class Supervisor:
 
     def close_all(self) -> Iterator[Message]:
         for service in self.services.values():
-            yield from self._close(service, Failure("unavailable", "ended with the run"))
+            yield from self._close(service, ENDED_WITH_THE_RUN)
 
     def place_replicas(self) -> Iterator[Message]:
         """Replicas go ahead of tasks: one that does not fit yet reserves its place."""

@@ -60,3 +60,7 @@ class Failure(Message):
     exception: Blob | None = None
     origin: int = 0
     """The task whose failure led to this one."""
+
+
+CANCELLED = Failure("cancelled", "was cancelled")
+ENDED_WITH_THE_RUN = Failure("unavailable", "ended with the run")

@@ -17,7 +17,7 @@ from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Question, Reply, Scale, StartService
 from rhapsody.messages.services import MOST_CALL_BYTES, Answers, Calls
-from rhapsody.messages.values import Failure
+from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
 from rhapsody.specs.units import format_size
 from rhapsody.wire import sockets
 
@@ -124,13 +124,13 @@ class Caller:
         if gateway := self._gateway:
             gateway.close()
         for call in list(self.pending):
-            self._refuse(call, Failure("unavailable", "ended with the run"))
+            self._refuse(call, ENDED_WITH_THE_RUN)
 
     def _send(self, call: int, future: CallFuture) -> None:
         # Under the lock, so that a call is either sent again by `_on_gateway_gone` or sent to the next gateway.
         with self._connecting:
             if self._closed:
-                self._refuse(call, Failure("unavailable", "ended with the run"))
+                self._refuse(call, ENDED_WITH_THE_RUN)
                 return
             if self._gateway is None:
                 sock = sockets.dial(self.place, self.place.node, sockets.GATEWAY)
