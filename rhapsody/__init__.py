@@ -11,6 +11,7 @@ __all__ = [
     "DependencyFailed",
     "Environment",
     "Resources",
+    "Restart",
     "RhapsodyError",
     "Service",
     "ServiceUnavailable",
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from rhapsody.client.completed import Completed
     from rhapsody.session.session import Session
     from rhapsody.specs.resources import Environment, Resources
+    from rhapsody.specs.restart import Restart
     from rhapsody.specs.service import Service
     from rhapsody.specs.task import Task, task
 else:
@@ -34,6 +36,7 @@ else:
         "Completed": "client.completed",
         "Environment": "specs.resources",
         "Resources": "specs.resources",
+        "Restart": "specs.restart",
         "Service": "specs.service",
         "Session": "session.session",
         "Task": "specs.task",

@@ -13,7 +13,8 @@ class TaskFailed(RhapsodyError):
     """A task ended without a result or an exception of its own.
 
     `reason` is one of `exit`, `signal`, `timeout`, `launch`, `serialization`, `output`, `node_lost`,
-    `deadlock` and `shutdown`. `returncode` is the exit code, or minus the signal's number, where there is one.
+    `deadlock`, `walltime` and `shutdown`. `returncode` is the exit code, or minus the signal's number,
+    where there is one.
     """
 
     def __init__(self, message: str, reason: str = "exit", returncode: int | None = None) -> None:

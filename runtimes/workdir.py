@@ -18,7 +18,7 @@ def prepare(template: Template, attempt: Attempt) -> None:
             raise FileNotFoundError(errno.ENOENT, "No such input", str(path))
     folder = Path(attempt.sandbox or template.workdir)
     if attempt.sandbox:
-        _fill_sandbox(folder, attempt.number, inputs, template)
+        _fill_sandbox(folder, attempt.afresh and attempt.number == 1, inputs, template)
     elif not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such workdir", str(folder))
     for stream in filter(None, (template.stdout, template.stderr)):
@@ -26,8 +26,8 @@ def prepare(template: Template, attempt: Attempt) -> None:
         (folder / stream).write_bytes(b"")
 
 
-def _fill_sandbox(folder: Path, attempt: int, inputs: list[Path], template: Template) -> None:
-    if attempt == 1 and folder.exists():
+def _fill_sandbox(folder: Path, afresh: bool, inputs: list[Path], template: Template) -> None:
+    if afresh and folder.exists():
         # An earlier run's files must not pass for this one's, and must not be lost either.
         aside = (folder.with_name(f"{folder.name}.old{number}") for number in count(1))
         folder.rename(next(path for path in aside if not path.exists()))

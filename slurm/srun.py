@@ -40,7 +40,7 @@ def node_step(hostfile: str, nodes: int, gpus: int) -> list[str]:
         "--mpi=none",
         "--input=all",
         # Since the step goes on, only this line tells of a process that could not even start.
-        *("sh", "-c", 'trap : TERM; "$@"; echo "$SLURMD_NODENAME its process exited with code $?"', "sh"),
+        *("sh", "-c", 'trap : TERM USR1; "$@"; echo "$SLURMD_NODENAME its process exited with code $?"', "sh"),
     ]
 
 

@@ -60,15 +60,30 @@ def options(
 
 @app.command()
 def run(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python script that opens a Session.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A workflow file, or a script that opens a Session.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARG...]", help="The script's own.")] = None,
-    run_dir: Annotated[Path | None, typer.Option(help="Where to keep the run.")] = None,
+    run_dir: Annotated[Path | None, typer.Option(help="Where to keep the run. One that was used resumes.")] = None,
     cores: Annotated[int | None, typer.Option(min=1, help="Use this machine, with this many cores.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Replay nothing that has finished before.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file and show its tasks, only.")] = False,
 ) -> None:
-    """Run a script. Exit 0: all done; 1: a task failed; 2: bad input."""
-    from rhapsody.cli.run import run_script
+    """Run a workflow file or a script. Exit 0: all done; 1: a task failed; 2: bad input; 75: out of time."""
+    from rhapsody.cli.run import run_file
 
-    raise typer.Exit(run_script(script, arguments or [], run_dir, cores))
+    with _bad_input_exits_2():
+        raise typer.Exit(run_file(file, arguments or [], run_dir, cores, fresh, dry_run))
+
+
+@app.command()
+def doctor(
+    run_dir: Annotated[Path | None, typer.Option(help="Where your runs will be kept.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Try what a run needs, in this allocation or on this machine. Exit 1 if something fails."""
+    from rhapsody.cli.doctor import run_doctor
+
+    with _bad_input_exits_2():
+        raise typer.Exit(run_doctor(run_dir, as_json))
 
 
 @app.command()

@@ -10,15 +10,29 @@ from rhapsody.errors import SpecError
 from rhapsody.session.session import open_sessions
 
 
-def run_script(script: Path, arguments: list[str], run_dir: Path | None, cores: int | None) -> int:
-    """Runs the script as `python` would, and gives the exit code."""
-    if not script.is_file():
-        print(f"rhapsody: {script} {'is not a file' if script.exists() else 'does not exist'}", file=sys.stderr)
-        return 2
+def run_file(
+    file: Path, arguments: list[str], run_dir: Path | None, cores: int | None, fresh: bool, dry_run: bool
+) -> int:
+    """Gives the exit code."""
+    if not file.is_file():
+        raise SpecError(f"{file} {'is not a file' if file.exists() else 'does not exist'}")
     if run_dir:
         os.environ["RHAPSODY_RUN_DIR"] = str(run_dir.expanduser().absolute())
     if cores:
         os.environ["RHAPSODY_CORES"] = str(cores)
+    if fresh:
+        os.environ["RHAPSODY_FRESH"] = "1"
+    if file.suffix.lower() in (".yaml", ".yml"):
+        from rhapsody.cli.flow import run_flow
+
+        return run_flow(file, arguments, dry_run)
+    if dry_run:
+        raise SpecError("--dry-run takes a workflow file. A script's tasks are known only once it runs")
+    return _run_script(file, arguments)
+
+
+def _run_script(script: Path, arguments: list[str]) -> int:
+    """As `python` would."""
     path = str(script.absolute())
     sys.argv = [path, *arguments]
     sys.path.insert(0, str(script.resolve().parent))

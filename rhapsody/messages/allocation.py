@@ -50,6 +50,22 @@ def gpus_of(grant: Grant) -> set[tuple[str, str]]:
     return {(slot.node, gpu) for slot in grant for gpu in slot.gpus}
 
 
+class Site(Struct, frozen=True):
+    """What a run obeys of its site's profile."""
+
+    name: str = "generic"
+    mpi: dict[str, str] = {}
+    """Slurm's plug-in for a family of MPI, where it is not the usual one."""
+    step_options: tuple[str, ...] = ()
+    """For the srun of each MPI launch."""
+    local_disk: str = ""
+    """A folder that each node has for itself. It may name variables."""
+    max_steps: int | None = None
+    """The most Slurm steps at a time."""
+    poll_seconds: float = 60.0
+    """The least time between two questions to Slurm's controller."""
+
+
 class Place(Struct, frozen=True):
     """Where in a run a process is."""
 
@@ -61,3 +77,4 @@ class Place(Struct, frozen=True):
     node: str
     slurm_gpus: dict[str, int] | None = None
     """How many GPUs the job has on each node. None when the run does not use Slurm."""
+    site: Site = Site()

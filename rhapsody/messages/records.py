@@ -73,6 +73,9 @@ class Progress(Message):
 class RunEnded(Message):
     progress: Progress
     cause: str
+    out_of_time: bool = False
+    advanced: bool = False
+    """The run got further than those before it, so another one is worth a job."""
 
 
 Record = RunStarted | Submitted | Started | Printed | Retried | Outcome | Fulfil | Progress | NodeLost | RunEnded

@@ -31,6 +31,9 @@ class ServicePlan(Struct, array_like=True):
     runtime: str = "ray-replicas"
     import_path: tuple[str, ...] = ()
     """The script's, for a pool, whose engine sends functions by name."""
+    setup: tuple[str, ...] = ()
+    container: str | None = None
+    stage: tuple[str, ...] = ()
 
 
 class StartReplica(Message):

@@ -33,6 +33,15 @@ class Code(Struct, array_like=True):
     """Running it may change it, so each task needs a copy of its own."""
 
 
+class RestartPlan(Struct, frozen=True, array_like=True):
+    when: str
+    args: tuple[str, ...]
+    signal: int | None
+    stop_file: str | None
+    grace: float
+    progress: str | None
+
+
 class Template(Struct, array_like=True, weakref=True):
     """All that tasks submitted from one spec have in common."""
 
@@ -55,6 +64,11 @@ class Template(Struct, array_like=True, weakref=True):
     estimate: float | None = None
     pool: str | None = None
     """The service on whose replicas the tasks run, in place of a grant of their own."""
+    setup: tuple[str, ...] = ()
+    container: str | None = None
+    stage: tuple[str, ...] = ()
+    restart: RestartPlan | None = None
+    resume: bool | None = None
     digest: bytes = b""
 
 
@@ -102,6 +116,10 @@ class Attempt(Struct, array_like=True, gc=False):
     """A dependency that was sent just ahead of it. The worker has that result, or else reports attempt 0."""
     results: tuple[Value, ...] = ()
     """The recorded results of `needs`, which the controller fills in from the journal."""
+    afresh: bool = True
+    """Nothing that is in its sandbox stems from an earlier attempt at this very task, in this run or another."""
+    since: float = 0.0
+    """Files in its folder that are older than this stem from other work. 0 where that is not known of any."""
 
 
 class Outcome(Message):

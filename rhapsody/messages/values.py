@@ -43,6 +43,7 @@ Reason = Literal[
     "output",
     "node_lost",
     "deadlock",
+    "walltime",
     "shutdown",
     "dependency",
     "unfit",

@@ -40,7 +40,7 @@ def adopt_run_environment(place: Place) -> None:
     inherited = without_step(os.environ)
     os.environ.clear()
     os.environ.update(dict.fromkeys(_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
-    for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES"):
+    for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES", "RHAPSODY_FRESH"):
         os.environ.pop(name, None)
 
 

@@ -40,12 +40,16 @@ def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:
         restarts=spec.restarts,
         start_timeout=spec.start_timeout,
         env=tuple(sorted(spec.env.items())),
+        setup=spec.setup,
+        container=spec.container,
+        stage=tuple(map(os.path.expanduser, spec.stage)),
     )
+    environment = plan.env, plan.setup, plan.container, plan.stage
     if spec.model is None:
         plan.runtime = _POOL_RUNTIMES[str(spec.runtime)]
         plan.import_path = tuple(map(os.path.abspath, sys.path))
-        return plan, hash_bytes(atoms_as_bytes((spec.name, plan.env, spec.runtime)))
+        return plan, hash_bytes(atoms_as_bytes((spec.name, environment, spec.runtime)))
     snapshot = templates.snapshot(partial(build_model, spec.model, spec.args, dict(spec.kwargs)), spec.name)
     plan.model, plan.max_batch = snapshot.code, spec.max_batch
     named = fingerprint(None, spec.model.partition(":")[0]).key if isinstance(spec.model, str) else b""
-    return plan, hash_bytes(snapshot.fingerprint.key + named + atoms_as_bytes((spec.name, plan.env)))
+    return plan, hash_bytes(snapshot.fingerprint.key + named + atoms_as_bytes((spec.name, environment)))

@@ -1,12 +1,15 @@
 """What all specs share: they are immutable, and their errors name the field and the fix."""
 
 import os
+import shlex
+from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated, Any, NoReturn, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rhapsody.errors import SpecError
+from rhapsody.specs.units import parse_duration
 
 
 def _to_text(value: object) -> object:
@@ -25,6 +28,16 @@ def _no_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {value}")
     return value
+
+
+def _to_seconds(value: object) -> object:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return parse_duration(value) if isinstance(value, str) else _no_bool(value)
+
+
+def split_words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
 
 
 def one_or_many(value: object) -> object:
@@ -46,7 +59,8 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_to_text), AfterValid
 Whole = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_no_bool)]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_no_bool)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_to_seconds)]
+Paths = Annotated[tuple[Name, ...], BeforeValidator(one_or_many)]
 
 
 class Spec(BaseModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from rhapsody.messages.allocation import GPU_UNITS, Shape
-from rhapsody.specs.base import Count, FrozenDict, Name, Positive, Spec, Text
+from rhapsody.specs.base import Count, FrozenDict, Name, Paths, Positive, Spec, Text, one_or_many
 from rhapsody.specs.units import parse_size
 
 _MPI = re.compile(r"mpich|openmpi|pmi2|pmix(_v\d+)?|cray_shasta|mpi(exec|run).*|.*/.*")
@@ -44,7 +44,10 @@ class Environment(Spec):
     """What a program finds around it."""
 
     env: Annotated[dict[Name, Text], AfterValidator(FrozenDict)] = Field(default_factory=FrozenDict)
+    setup: Annotated[tuple[Text, ...], BeforeValidator(one_or_many)] = ()
+    container: Name | None = None
     mpi: Name | None = None
+    stage: Paths = ()
 
     @field_validator("env")
     @classmethod

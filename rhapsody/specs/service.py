@@ -23,6 +23,7 @@ class Service(Resources, Environment):
     max_batch: Positive = 32
     restarts: Count = 3
     start_timeout: Seconds = 600.0
+    resume: bool | None = None
 
     if TYPE_CHECKING:
 

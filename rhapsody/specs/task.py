@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, overload
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from rhapsody.errors import SpecError
-from rhapsody.specs.base import Count, FrozenDict, Name, Seconds, Text, Whole, one_or_many
+from rhapsody.specs.base import Count, FrozenDict, Name, Paths, Seconds, Text, Whole, one_or_many
 from rhapsody.specs.resources import Environment, Resources
+from rhapsody.specs.restart import Restart
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
-
-Paths = Annotated[tuple[Name, ...], BeforeValidator(one_or_many)]
 
 
 class Task(Resources, Environment):
@@ -36,6 +35,8 @@ class Task(Resources, Environment):
     timeout: Seconds | None = None
     priority: Whole = 0
     estimate: Seconds | None = None
+    resume: bool | None = None
+    restart: Restart | None = None
     runtime: Name | None = None
 
     if TYPE_CHECKING:

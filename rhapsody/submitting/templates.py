@@ -75,6 +75,11 @@ class Templates:
             timeout=spec.timeout,
             priority=spec.priority,
             estimate=spec.estimate,
+            setup=spec.setup,
+            container=spec.container,
+            stage=tuple(map(os.path.expanduser, spec.stage)),
+            restart=spec.restart._plan() if spec.restart else None,
+            resume=spec.resume,
         )
         prepared = _prepare(template, snapshot, spec.sandbox)
         self._of_spec[id(spec)] = (snapshot, folder, prepared)
@@ -123,6 +128,9 @@ def _prepare(template: Template, snapshot: Snapshot | None, sandbox: bool = Fals
         template.name,
         template.env,
         template.mpi,
+        template.setup,
+        template.container,
+        template.stage,
         template.files,
         template.inputs,
         template.workdir,

@@ -41,7 +41,8 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
     finder = Finder(env, place.scratch)
     choice = _choose(run.template, argv, env, finder, in_job)
     if in_job and not choice.launcher:
-        prefix = step(run, place, choice.plugin or (choice.family.plugin if choice.family else None))
+        usual = place.site.mpi.get(choice.family.name, choice.family.plugin) if choice.family else None
+        prefix = step(run, place, choice.plugin or usual)
     else:
         prefix = _mpiexec(run, choice, finder)
         # Launchers that see a job would spread over its nodes, or start steps of their own.
@@ -86,7 +87,11 @@ def step(run: Run, place: Place, plugin: str | None) -> list[str]:
     hostfile.write_text("".join(f"{slot.node}\n" for slot in run.grant))
     gpus = min(place.slurm_gpus[node] for node in nodes) if run.template.shape.gpu_units else 0
     program, *options = srun.mpi_step(str(hostfile), len(run.grant), gpus, plugin)
-    return [shutil.which(program) or program, *options]  # on our PATH, since the task's may be its own
+    return [
+        shutil.which(program) or program,
+        *options,
+        *place.site.step_options,
+    ]  # on our PATH, since the task's may be its own
 
 
 def _mpiexec(run: Run, choice: _Choice, finder: Finder) -> list[str]:
