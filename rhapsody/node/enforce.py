@@ -1,5 +1,6 @@
 """How a grant is enforced: CPU affinity, GPU masks and thread counts."""
 
+import marshal
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,6 +24,7 @@ _THREAD_COUNTS = (
     "NUMBA_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+OF_THE_GRANT = (*GPU_MASKS, *_THREAD_COUNTS, "ONEAPI_DEVICE_SELECTOR")
 # Open MPI and UCX cannot remove their shared memory and sockets when killed. In the scratch folder the keeper does.
 _MPI_FOLDERS = (
     "OMPI_MCA_btl_vader_backing_directory",
@@ -42,6 +44,17 @@ def adopt_run_environment(place: Place) -> None:
     os.environ.update(dict.fromkeys(_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
     for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES", "RHAPSODY_FRESH"):
         os.environ.pop(name, None)
+    with suppress(FileNotFoundError), open(os.path.join(place.scratch, "environment"), "wb") as file:
+        marshal.dump(dict(os.environ), file)
+
+
+def run_environment(place: Place) -> dict[str, str]:
+    """That of this node's agent, also for a process to which a launcher or a task has given another."""
+    try:
+        with open(os.path.join(place.scratch, "environment"), "rb") as file:
+            return dict(marshal.load(file))
+    except FileNotFoundError:  # the agent has not started yet
+        return dict(os.environ)
 
 
 def slot_variables(slot: Slot, env: Iterable[tuple[str, str]]) -> dict[str, str]:
