@@ -1,7 +1,23 @@
 """`rhapsody run` for a workflow file."""
 
+import sys
 from pathlib import Path
+
+from rhapsody.errors import SpecError
+from rhapsody.workflow import load
 
 
 def run_flow(file: Path, arguments: list[str], dry_run: bool) -> int:
-    raise NotImplementedError
+    if arguments:
+        raise SpecError(f"a workflow file takes no arguments, but got {arguments[0]!r}. Put values in its for_each")
+    workflow = load(file)
+    for note in workflow.notes:
+        print(f"rhapsody: {note}", file=sys.stderr)
+    if dry_run:
+        from rhapsody.workflow.preview import preview
+
+        sys.stdout.writelines(f"{line}\n" for line in preview(workflow))
+        return 0
+    from rhapsody.workflow.running import run
+
+    return 0 if run(workflow) else 1

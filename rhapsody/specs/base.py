@@ -63,6 +63,11 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_to
 Paths = Annotated[tuple[Name, ...], BeforeValidator(one_or_many)]
 
 
+class InvalidFields(SpecError):
+    problems: list[tuple[tuple[int | str, ...], str]]
+    """The path to each bad field, and what is wrong with it."""
+
+
 class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
 
@@ -70,8 +75,10 @@ class Spec(BaseModel):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            problems = " ".join(self._explain(dict(problem)) for problem in error.errors())
-            raise SpecError(f"{type(self).__name__}: {problems}") from None
+            problems = [(problem["loc"], self._explain(dict(problem))) for problem in error.errors()]
+            invalid = InvalidFields(f"{type(self).__name__}: {' '.join(cause for _, cause in problems)}")
+            invalid.problems = problems
+            raise invalid from None
 
     def options(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -89,5 +96,7 @@ class Spec(BaseModel):
             return f"{field} is required."
         if problem["type"] == "value_error":
             cause = problem["ctx"]["error"]
+            if isinstance(cause, InvalidFields):  # of a spec that is a field, given as a dict
+                return " ".join(f"{field}: {inner}" for _, inner in cause.problems)
             return f"{field}: {cause}." if field else f"{cause}."
         return f"{field}: {problem['msg'].replace('Input', 'it', 1)}, but it is {problem['input']!r:.80}."

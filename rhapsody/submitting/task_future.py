@@ -23,6 +23,7 @@ class TaskFuture(Future, Keyed):
     id: int
     name: str
     pool = ""
+    sandbox = ""
     cause = ""
     """The message of its failure."""
 

@@ -54,7 +54,7 @@ class Templates:
             finalize(spec, self._of_spec.pop, id(spec), None)
         # The shell's own name comes first, so that arguments start at $1.
         command = ("bash", "-c", spec.shell, "bash") if spec.shell else spec.command or ()
-        runtime, pool = _route(spec)
+        runtime, pool = route(spec)
         template = Template(
             name=spec.name
             or (name_of(function) if function else "shell" if spec.shell else os.path.basename(command[0])),
@@ -99,7 +99,7 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _route(spec: "Task") -> tuple[str, str | None]:
+def route(spec: "Task") -> tuple[str, str | None]:
     """The runtime, and the pool if `runtime` names one."""
     usual = plugins.usual_runtime(spec.function is not None, bool(spec.ranks))
     if spec.runtime is None or spec.runtime == usual:

@@ -144,6 +144,8 @@ class Tracker:
         future.key, future.name = submission.key, template.name
         if template.pool:
             future.pool = template.pool
+        if submission.sandbox:
+            future.sandbox = submission.sandbox
         self.pending[future.id] = future
         return future
 
