@@ -5,17 +5,23 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from rhapsody.client import failures
 from rhapsody.client.argv import as_argument, missing_executable
-from rhapsody.errors import SpecError
+from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place, Slot
+from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.tasks import Run
 from rhapsody.messages.values import Exited, Failure
 from rhapsody.node.enforce import slot_variables
 from rhapsody.runtimes.leftovers import end_leftovers
 
+if TYPE_CHECKING:
+    from rhapsody.node.preparation import Preparation
+
 _inherited = dict(os.environ)
+_preparations: dict[tuple[Surroundings, str], "Preparation"] = {}
 # Python ignores two signals of its own accord. Naming the others too saves the child a system call for each.
 _DEFAULT_SIGNALS = [
     int(signum)
@@ -29,16 +35,23 @@ def run_command(run: Run, args: Sequence[object], place: Place) -> Exited | Fail
     env, encoded = _environment(folder, run.grant[0], template.env)
     try:
         argv = [*template.command, *map(as_argument, args)]
+        if wanted := surroundings_of(template):
+            preparation = _prepared(wanted, argv[0], place)
+            env = preparation.apply(env)
+            if not template.shape.ranks:
+                slot = run.grant[0]
+                argv, env = preparation.command(argv, env, folder, slot.gpu_mask if slot.gpus else "")
+            encoded = _encode(env)
         if template.shape.ranks:
             from rhapsody.runtimes.mpi.launch import launch_command
 
-            if missing := missing_executable(argv[0], env.get("PATH"), folder):
+            if not template.container and (missing := missing_executable(argv[0], env.get("PATH"), folder)):
                 return missing
             argv, env = launch_command(run, argv, dict(env), place)
             encoded = _encode(env)
         # A group of its own, so that a script's `kill 0` spares the worker.
         pid = os.posix_spawn(_find(argv[0], env), argv, encoded, setpgroup=0, setsigdef=_DEFAULT_SIGNALS)
-    except SpecError as error:
+    except RhapsodyError as error:
         return Failure("launch", f"could not start: {error}")
     except OSError as error:
         cause = f"could not start on {place.node}: {failures.summary(error)}"
@@ -46,6 +59,14 @@ def run_command(run: Run, args: Sequence[object], place: Place) -> Exited | Fail
     returncode = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     end_leftovers(spare_idle=False)
     return failures.ended(returncode, f"on {place.node}") if returncode else Exited(0, folder)
+
+
+def _prepared(wanted: Surroundings, program: str, place: Place) -> "Preparation":
+    if (wanted, program) not in _preparations:
+        from rhapsody.node.preparation import prepare
+
+        _preparations[wanted, program] = prepare(wanted, place, program)
+    return _preparations[wanted, program]
 
 
 @lru_cache(maxsize=1)

@@ -1,6 +1,7 @@
-"""The agent's side of a model's replica, which is a Ray actor."""
+"""The agent's side of a model's replica, which is a Ray actor, or in surroundings of its own a plain process."""
 
 import asyncio
+import os
 import socket
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 from msgspec import json
 
+from rhapsody.client import failures
 from rhapsody.errors import RhapsodyError
 from rhapsody.journal import segments
 from rhapsody.messages.plugins import Host
@@ -22,9 +24,12 @@ from rhapsody.messages.services import (
     StartReplica,
     StopReplica,
 )
+from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.values import Failure
 from rhapsody.node import family, loop
+from rhapsody.node.child import Child, python
 from rhapsody.node.enforce import slot_variables
+from rhapsody.node.preparation import as_failure, in_background, mask_of, prepare
 from rhapsody.runtimes.runner import START_SECONDS
 from rhapsody.serving.replica import DRAIN_SECONDS
 from rhapsody.wire import sockets
@@ -44,7 +49,11 @@ class RayReplica:
         self._process: psutil.Process | None = None
         self._loaded = self._ending = False
         self._timer: asyncio.TimerHandle | None = None
-        self._launching = loop.spawn(self._launch())
+        self._child: Child | None = None
+        self._exited = asyncio.Event()
+        self._arguments = [json.encode(host.place).decode(), str(start.replica)]
+        wanted = surroundings_of(start.plan)
+        self._launching = loop.spawn(self._launch_in(wanted) if wanted else self._launch())
 
     def apply(self, apply: Apply) -> None:
         if self._replica:
@@ -58,11 +67,34 @@ class RayReplica:
         else:
             self._end(stopped)
 
+    async def _launch_in(self, wanted: Surroundings) -> None:
+        """An actor is born in Ray's own Python, too late for a library path and outside any container."""
+        place, slot = self._host.place, self._start.slot
+        preparation = await in_background(lambda: prepare(wanted, place))
+        if isinstance(preparation, Failure):
+            self._end(preparation)
+            return
+        self._end_in(START_SECONDS, Failure("timeout", f"did not start within {START_SECONDS} s"))
+        env = preparation.apply(os.environ | slot_variables(slot, wanted.env))
+        argv = python("rhapsody.runtimes.replica_main", *self._arguments)
+        argv, env = preparation.command(argv, env, gpu_mask=mask_of(slot))
+        try:
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+            with self._log.open("ab") as log:
+                self._child = Child(argv, self._on_exit, env=env, cwd="/", stdout=log, stderr=log)
+        except OSError as error:
+            self._end(as_failure(error))
+
+    def _on_exit(self, returncode: int) -> None:
+        self._exited.set()
+        if not self._replica:
+            ended = failures.ended(returncode, f"on {self._host.place.node}")
+            self._end(Failure("launch", f"could not start: its process {ended.message}"))
+
     async def _launch(self) -> None:
         """Ray may have died a moment ago, which is not the model's fault. The agent then starts it again."""
         place = self._host.place
         self._end_in(START_SECONDS, Failure("timeout", f"got no process from Ray within {START_SECONDS} s"))
-        arguments = [json.encode(place).decode(), str(self._start.replica)]
         env = slot_variables(self._start.slot, self._start.plan.env)
         cause = "Ray's process for it ended at once"
         for _ in range(_RAY_TRIES):
@@ -74,7 +106,7 @@ class RayReplica:
             actor_ended = asyncio.Event()
             sock = sockets.dial(place, place.node, sockets.RAY)
             self._ray = Channel(sock, lambda *_: None, partial(_set, actor_ended))
-            self._ray.send(SpawnActor("rhapsody.runtimes.replica_main:main", arguments, env))
+            self._ray.send(SpawnActor("rhapsody.runtimes.replica_main:main", self._arguments, env))
             await actor_ended.wait()
             if self._replica:
                 self._on_death(self._replica)
@@ -128,6 +160,9 @@ class RayReplica:
         # Ray collects the process, not we, so by now its id may be another's.
         if self._process and (self._process.is_running() or not psutil.pid_exists(self._process.pid)):
             await asyncio.to_thread(family.end_family, self._process.pid, grace=0)
+        if self._child:
+            self._child.stop()
+            await self._exited.wait()
         for channel in filter(None, (self._ray, self._replica)):
             channel.close()
         sockets.remove(self._host.place, sockets.replica_socket(self._start.replica))

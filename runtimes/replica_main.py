@@ -1,4 +1,4 @@
-"""What a replica's Ray actor runs."""
+"""What a replica's process runs."""
 
 import faulthandler
 import os
@@ -14,6 +14,7 @@ from rhapsody.context import Context
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.services import ReplicaGone, ReplicaLoaded, ReplicaUp, StartReplica
+from rhapsody.messages.surroundings import surroundings_of
 from rhapsody.messages.values import Failure
 from rhapsody.node import enforce
 from rhapsody.serving.replica import ReplicaLoop
@@ -57,7 +58,13 @@ def _settle_in(start: StartReplica, place: Place) -> None:
         os.setsid()
     if start.slot.cpus:
         enforce.pin(start.slot.cpus)
-    os.environ.update(enforce.slot_variables(start.slot, start.plan.env))
+    if not surroundings_of(start.plan):  # or it was started with them, and setup may have added to `env`
+        os.environ.update(enforce.slot_variables(start.slot, start.plan.env))
     os.chdir(start.plan.workdir)
     del sys.argv[1:]
     Context.current = Context(place, attempt=1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    os._exit(0)  # a model's threads must not keep it

@@ -8,16 +8,19 @@ from collections.abc import Hashable
 from msgspec import json
 
 from rhapsody.messages.plugins import Host
+from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.tasks import Outcome, Ready, Run
+from rhapsody.node import loop
 from rhapsody.node.child import python
 from rhapsody.node.enforce import slot_variables
 from rhapsody.runtimes.output import Capture
-from rhapsody.runtimes.runner import ProcessRunner, gather_seconds
+from rhapsody.runtimes.preparing import PreparingRunner
+from rhapsody.runtimes.runner import gather_seconds
 from rhapsody.wire.channel import Channel
 
 
-class CommandWorker(ProcessRunner):
-    """A command gets its environment when it starts, so any worker will do."""
+class CommandWorker(PreparingRunner):
+    """A command gets its `env` when it starts. Surroundings are prepared ahead, off the clock of its timeout."""
 
     def __init__(self, host: Host, first: Run) -> None:
         super().__init__(host, first)
@@ -28,15 +31,30 @@ class CommandWorker(ProcessRunner):
             poller.register(capture.read_end, select.POLLIN)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours, self._on_messages, lambda _: None)
-        with theirs:
-            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
-            fds = (theirs.fileno(), self._tickets, *(capture.read_end for capture in self._captures))
-            argv = python("rhapsody.runtimes.worker_main", json.encode(host.place).decode(), *fds)
-            self._spawn(argv, env=os.environ | self._variables(first), pass_fds=fds)
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        fds = (theirs.fileno(), self._tickets, *(capture.read_end for capture in self._captures))
+        argv = python("rhapsody.runtimes.worker_main", json.encode(host.place).decode(), *fds)
+        env = os.environ | self._variables(first)
+        if wanted := surroundings_of(first.template):
+            loop.spawn(self._start_in(wanted, first, argv, env, fds)).add_done_callback(lambda _: theirs.close())
+        else:
+            with theirs:
+                self._spawn(argv, env=env, pass_fds=fds)
+
+    async def _start_in(
+        self, wanted: Surroundings, first: Run, argv: list[str], env: dict[str, str], fds: tuple[int, ...]
+    ) -> None:
+        from rhapsody.node.preparation import mask_of, prepare
+
+        program = None if first.template.function else first.template.command[0]
+        if preparation := await self._prepared(lambda: prepare(wanted, self._host.place, program)):
+            if preparation.python:
+                argv, env = preparation.command(argv, preparation.apply(env), gpu_mask=mask_of(first.grant[0]))
+            self._spawn(argv, env=env, pass_fds=fds)
 
     @staticmethod
     def flavour(run: Run) -> Hashable:
-        return None
+        return surroundings_of(run.template)
 
     @staticmethod
     def _variables(run: Run) -> dict[str, str]:
@@ -89,7 +107,7 @@ class FunctionWorker(CommandWorker):
 
     @staticmethod
     def flavour(run: Run) -> Hashable:
-        return len(run.grant[0].cores), run.grant[0].gpus, run.template.env
+        return len(run.grant[0].cores), run.grant[0].gpus, run.template.env, surroundings_of(run.template)
 
     @staticmethod
     def _variables(run: Run) -> dict[str, str]:

@@ -15,7 +15,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rhapsody.client import pickling
+from rhapsody.client import import_path, pickling
 from rhapsody.client.definitions import Fingerprint, fingerprint
 from rhapsody.client.digest import Unhashable, atoms_as_bytes, hash_parts, is_users
 from rhapsody.client.module_values import digest_of_variable
@@ -165,7 +165,7 @@ class Restorer:
         """Makes importable what was so in the script."""
         if code.import_path != self._import_path:
             self._import_path = code.import_path
-            sys.path[:] = dict.fromkeys([*code.import_path, *sys.path])
+            import_path.adopt(code.import_path)
             invalidate_caches()
 
 

@@ -39,22 +39,32 @@ _MPI_FOLDERS = (
 
 def adopt_run_environment(place: Place) -> None:
     """Turns this process's environment into the one that everything it starts builds on."""
-    inherited = without_step(os.environ)
+    original = dict(os.environ)
+    inherited = without_step(original)
     os.environ.clear()
     os.environ.update(dict.fromkeys(_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
     for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES", "RHAPSODY_FRESH"):
         os.environ.pop(name, None)
     with suppress(FileNotFoundError), open(os.path.join(place.scratch, "environment"), "wb") as file:
-        marshal.dump(dict(os.environ), file)
+        marshal.dump((original, dict(os.environ)), file)
 
 
 def run_environment(place: Place) -> dict[str, str]:
     """That of this node's agent, also for a process to which a launcher or a task has given another."""
+    return _environments(place)[1]
+
+
+def inherited_environment(place: Place) -> dict[str, str]:
+    """What this node's agent was started with, all of Slurm's variables included."""
+    return _environments(place)[0]
+
+
+def _environments(place: Place) -> list[dict[str, str]]:
     try:
         with open(os.path.join(place.scratch, "environment"), "rb") as file:
-            return dict(marshal.load(file))
+            return list(marshal.load(file))
     except FileNotFoundError:  # the agent has not started yet
-        return dict(os.environ)
+        return [dict(os.environ)] * 2
 
 
 def slot_variables(slot: Slot, env: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -14,9 +14,11 @@ from msgspec.structs import replace
 from rhapsody.client import failures
 from rhapsody.journal import segments
 from rhapsody.messages.services import StartEngine
+from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.values import Failure
 from rhapsody.node import loop
 from rhapsody.node.child import Child, python
+from rhapsody.node.preparation import in_background, mask_of, prepare
 from rhapsody.wire.channel import Channel
 
 _serials = count(1)
@@ -39,6 +41,34 @@ class EngineProcess:
         self.has_hung_up = False
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, lambda _, messages: list(map(on_message, messages)), self._on_hang_up)
+        self._preparing: asyncio.Task[None] | None = None
+        argv = python("rhapsody.runtimes.engines.main", theirs.fileno())
+        if wanted := surroundings_of(start.plan):
+            self._preparing = loop.spawn(self._start_in(wanted, start, argv, env, theirs))
+            self._preparing.add_done_callback(lambda _: theirs.close())
+        else:
+            self._start(start, argv, env, theirs)
+
+    def stop(self) -> None:
+        if self._child:
+            self._child.stop()
+        elif self._preparing and self._preparing.cancel():
+            self._preparing = None
+            loop.spawn(self._clear_away(Failure("unavailable", "was stopped")))
+
+    async def _start_in(
+        self, wanted: Surroundings, start: StartEngine, argv: list[str], env: dict[str, str], theirs: socket.socket
+    ) -> None:
+        preparation = await in_background(lambda: prepare(wanted, start.place))
+        if isinstance(preparation, Failure):
+            loop.spawn(self._clear_away(preparation))
+            return
+        # Ray's settings keep the pool closed to others, so setup cannot change them.
+        env = preparation.apply(env) | {name: value for name, value in env.items() if name.startswith("RAY_")}
+        self._start(start, *preparation.command(argv, env, gpu_mask=mask_of(start.slot)), theirs)
+
+    def _start(self, start: StartEngine, argv: list[str], env: dict[str, str], theirs: socket.socket) -> None:
+        log = self._log
         try:
             name = f"e{next(_serials)}"
             for parent in (start.place.scratch, _disk(start.place.scratch)):
@@ -46,7 +76,6 @@ class EngineProcess:
                 os.mkdir(self._folders[-1])
             log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
-                argv = python("rhapsody.runtimes.engines.main", theirs.fileno())
                 options = {"env": env, "stdout": file, "stderr": file, "cwd": "/", "pass_fds": [theirs.fileno()]}
                 self._child = Child(argv, self._on_returncode, **options)
             self.channel.send(replace(start, folder=self._folders[0], disk=self._folders[1]))
@@ -54,10 +83,6 @@ class EngineProcess:
             failure = Failure("launch", f"could not start on {self._node}: {failures.summary(error)}")
             loop.spawn(self._clear_away(failure))
         theirs.close()
-
-    def stop(self) -> None:
-        if self._child:
-            self._child.stop()
 
     def _on_hang_up(self, _: Channel) -> None:
         self.has_hung_up = True
@@ -71,7 +96,7 @@ class EngineProcess:
         for folder in self._folders:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         lines = segments.last_lines(segments.tail(self._log))
-        self._on_exit(replace(failure, detail=lines and f"The end of {self._log}:\n{lines}"))
+        self._on_exit(replace(failure, detail=failure.detail or (lines and f"The end of {self._log}:\n{lines}")))
 
 
 def _disk(scratch: str) -> str:

@@ -11,6 +11,7 @@ from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
 from rhapsody.node import enforce, trial
 from rhapsody.node.once import once
+from rhapsody.node.stage import staged
 
 Changes = dict[str, str | None]
 """Variables, of which those that are None are removed."""
@@ -36,8 +37,11 @@ trap '_rhapsody_code=$?; [[ ${BASH_SOURCE[0]-} ]] || exit $_rhapsody_code' ERR
 """
 
 
-def evaluate(setup: tuple[str, ...], env: tuple[tuple[str, str], ...], workdir: str, place: Place) -> dict[str, str]:
+def evaluate(
+    setup: tuple[str, ...], env: tuple[tuple[str, str], ...], workdir: str, place: Place, stage: tuple[str, ...] = ()
+) -> dict[str, str]:
     """All that a task sees on this node, but for what its grant sets. Blocks, and raises `RhapsodyError`."""
+    env += tuple(staged(stage, workdir, place).items())
     before = enforce.run_environment(place) | dict(env)
     return changed(before, changes(setup, env, workdir, place)) if setup else before
 

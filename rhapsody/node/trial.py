@@ -12,25 +12,30 @@ from rhapsody.errors import SpecError
 from rhapsody.journal import segments
 from rhapsody.node.once import Hung
 
-LIMIT = "RHAPSODY_SETUP_TIMEOUT"
+_LIMIT = "RHAPSODY_SETUP_TIMEOUT"
 _USUAL_SECONDS = 120.0
 _KEPT_BYTES = 1 << 16
 
 
-def limit(env: Mapping[str, str]) -> float:
-    if LIMIT not in env:
+def _limit(env: Mapping[str, str]) -> float:
+    if _LIMIT not in env:
         return _USUAL_SECONDS
     from rhapsody.specs.units import parse_duration
 
     try:
-        return parse_duration(env[LIMIT])
+        return parse_duration(env[_LIMIT])
     except ValueError as error:
-        raise SpecError(f"{LIMIT}: {error}") from None
+        raise SpecError(f"{_LIMIT}: {error}") from None
 
 
-def run(what: str, argv: Sequence[str], env: Mapping[str, str], folder: str) -> tuple[int, bytes]:
-    """Gives the return code and the end of both streams. It has no terminal, and nothing that it starts lives on."""
-    seconds, printed = limit(env), b""
+def run(
+    what: str, argv: Sequence[str], env: Mapping[str, str], folder: str, while_it_works: bool = False
+) -> tuple[int, bytes]:
+    """Gives the return code and the end of both streams. It has no terminal, and nothing that it starts lives on.
+
+    With `while_it_works`, the limit is on the time in which it reads and writes nothing.
+    """
+    seconds, printed, done = _limit(env), b"", b""
     deadline = time.monotonic() + seconds
     with subprocess.Popen(
         argv,
@@ -52,11 +57,23 @@ def run(what: str, argv: Sequence[str], env: Mapping[str, str], folder: str) -> 
                 printed = (printed + (chunk := os.read(pipe, _KEPT_BYTES)))[-_KEPT_BYTES:]
                 if not chunk:
                     poller.unregister(pipe)
+            if while_it_works and done != (done := _work_done(process.pid)):
+                deadline = time.monotonic() + seconds
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     if not ended:
-        raise Hung(f"{what} did not end within {seconds:g} s. {LIMIT} sets that limit{last_words(printed)}")
+        how = "made no progress for" if while_it_works else "did not end within"
+        raise Hung(f"{what} {how} {seconds:g} s. {_LIMIT} sets that limit{last_words(printed)}")
     return process.returncode, printed
+
+
+def _work_done(pid: int) -> bytes:
+    """Where the kernel does not tell, it is taken to work."""
+    try:
+        with open(f"/proc/{pid}/io", "rb") as counts:
+            return counts.read()
+    except OSError:
+        return b"%d" % time.monotonic_ns()
 
 
 def last_words(printed: bytes) -> str:

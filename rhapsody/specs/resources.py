@@ -1,5 +1,6 @@
 """The fields that tasks and services have in common."""
 
+import os
 import re
 from typing import Annotated, Self
 
@@ -56,6 +57,17 @@ class Environment(Spec):
             if "=" in name:
                 raise ValueError(f"{name!r} cannot be the name of a variable")
         return env
+
+    @field_validator("stage")
+    @classmethod
+    def _one_name_each(cls, stage: tuple[str, ...]) -> tuple[str, ...]:
+        owners: dict[str, str] = {}
+        for path in map(os.path.normpath, stage):
+            if not (name := os.path.basename(path)):
+                raise ValueError(f"{path!r} has no name to be copied under")
+            if owners.setdefault(name, path) != path:
+                raise ValueError(f"{owners[name]!r} and {path!r} would both be $RHAPSODY_SCRATCH/{name}")
+        return stage
 
     @field_validator("mpi")
     @classmethod

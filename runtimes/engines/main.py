@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from pkgutil import resolve_name
 
+from rhapsody.client import import_path
 from rhapsody.messages.base import Message
 from rhapsody.messages.services import StartEngine
 from rhapsody.node import enforce
@@ -25,7 +26,7 @@ def main(link: int) -> None:
         enforce.pin(start.slot.cpus)
     serve = resolve_name(start.entry)
     os.chdir(start.plan.workdir)
-    sys.path[:] = dict.fromkeys([*start.plan.import_path, *sys.path])
+    import_path.adopt(start.plan.import_path)
     serve(start, agent, commands)
 
 

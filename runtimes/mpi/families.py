@@ -9,9 +9,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from rhapsody.client.digest import hash_bytes
 from rhapsody.errors import SpecError
+
+if TYPE_CHECKING:
+    from rhapsody.node.preparation import Preparation
 
 Env = Mapping[str, str]
 
@@ -37,6 +41,8 @@ CRAY = Family("cray_shasta", r"libmpi_(cray|gnu|intel|nvidia|amd|aocc)\w*\.so", 
 FAMILIES = (CRAY, MPICH, OPEN_MPI)
 
 _LAUNCHERS = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
+_LDD_LINE = r"=> (/.*) \(0x"
+_ASK_IMAGE = 'for word; do found=$(command -v "$word") && ldd "$found"; done'
 _ASK_MPI4PY = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(open('/proc/self/maps').read())"
 )
@@ -55,20 +61,27 @@ def named(mpi: str) -> Family | None:
 class Finder:
     """Asks programs what they are. Each answer is kept in `scratch`, so a node's workers ask once between them."""
 
-    def __init__(self, env: Env, scratch: str) -> None:
-        self._env, self._scratch = env, scratch
+    def __init__(self, env: Env, scratch: str, preparation: "Preparation | None" = None) -> None:
+        self._env, self._scratch, self._preparation = env, scratch, preparation
 
     def linked_with(self, argv: list[str]) -> Library | None:
         """Looks past `env`, `bash -c` and wrapper scripts, since the wrong launcher gives serial copies and exit 0."""
+        if self._preparation and self._preparation.container:
+            words = dict.fromkeys([argv[0], *_words(" ".join(argv))])
+            # Numbers and options differ from task to task, and would make each one ask anew.
+            names = [word for word in words if re.match(r"\.*/|[A-Za-z]", word)]
+            return _library_in(self._ask(("/bin/sh", "-c", _ASK_IMAGE, "sh", *names), inside=True), _LDD_LINE)
         for program in dict.fromkeys(_programs(argv, self._env.get("PATH"), depth=2)):
             listing = self._ask(("ldd", program), ("LD_LIBRARY_PATH",), os.stat(program).st_mtime_ns)
-            if library := _library_in(listing, r"=> (/.*) \(0x"):
+            if library := _library_in(listing, _LDD_LINE):
                 return library
         return None
 
     def of_mpi4py(self) -> Library | None:
         variables = ("LD_LIBRARY_PATH", "MPI4PY_LIBMPI", "PYTHONPATH")
-        return _library_in(self._ask((sys.executable, "-P", "-c", _ASK_MPI4PY), variables), r"(?m) (/.*)$")
+        inside = bool(self._preparation and self._preparation.python)
+        maps = self._ask((sys.executable, "-P", "-c", _ASK_MPI4PY), variables, inside=inside)
+        return _library_in(maps, r"(?m) (/.*)$")
 
     def of_launcher(self, launcher: str) -> Family | None:
         banner = self._ask((launcher, "--version"))
@@ -76,7 +89,9 @@ class Finder:
 
     def launcher(self, family: Family | None, library: Library | None) -> str:
         folders = [os.path.dirname(sys.executable), *os.get_exec_path(self._env), *os.get_exec_path()]
-        if library:
+        if self._preparation and "PATH" in self._preparation.changes:
+            folders[:0] = (folder for folder in os.get_exec_path(self._env) if folder not in os.get_exec_path())
+        if library and not (self._preparation and self._preparation.container):
             folders.insert(0, os.path.join(os.path.dirname(os.path.dirname(library.path)), "bin"))
         for folder in folders:
             for name in _LAUNCHERS:
@@ -89,21 +104,28 @@ class Finder:
             "Load your MPI, install Rhapsody's `mpich` extra, or give the launcher's path as mpi="
         )
 
-    def _ask(self, argv: tuple[str, ...], variables: tuple[str, ...] = (), version: int = 0) -> str:
+    def _ask(
+        self, argv: tuple[str, ...], variables: tuple[str, ...] = (), version: int = 0, inside: bool = False
+    ) -> str:
+        """`inside` asks in the task's container or Python."""
         settings = {name: self._env[name] for name in variables if name in self._env}
-        question = hash_bytes(ascii((argv, settings, version)).encode()).hex()
+        preparation = self._preparation
+        question = hash_bytes(ascii((argv, settings, version, preparation and preparation.surroundings)).encode()).hex()
         with open(os.path.join(self._scratch, f"answer-{question}"), "a+b") as kept:
             fcntl.flock(kept, fcntl.LOCK_EX)
             kept.seek(0)
             if not (answer := kept.read()):
-                kept.write(answer := _output(argv, settings))
+                command, env = list(argv), dict(self._env) if preparation else os.environ | settings
+                if preparation and inside:
+                    command, env = preparation.command(command, env, os.getcwd())
+                kept.write(answer := _output(command, env))
         return os.fsdecode(answer)
 
 
 def _programs(texts: list[str], path: str | None, depth: int) -> Iterator[str]:
     """The executables that the texts name, and those that the scripts among them name."""
     for text in texts:
-        for word in dict.fromkeys([text, *re.findall(r"[\w./+-]+", re.sub(r"(?m)(^|\s)#.*", "", text))]):
+        for word in dict.fromkeys([text, *_words(text)]):
             found = shutil.which(word, path=path) or (word.endswith(".sh") and os.path.isfile(word) and word)
             if not found or not os.access(found, os.R_OK):
                 continue
@@ -115,6 +137,10 @@ def _programs(texts: list[str], path: str | None, depth: int) -> Iterator[str]:
                 yield from _programs([start.decode(errors="replace")], path, depth - 1)
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"[\w./+-]+", re.sub(r"(?m)(^|\s)#.*", "", text))
+
+
 @lru_cache
 def _library_in(listing: str, pattern: str) -> Library | None:
     for path in re.findall(pattern, listing):
@@ -124,11 +150,9 @@ def _library_in(listing: str, pattern: str) -> Library | None:
     return None
 
 
-def _output(argv: tuple[str, ...], settings: dict[str, str]) -> bytes:
+def _output(argv: list[str], env: dict[str, str]) -> bytes:
     try:
-        done = subprocess.run(
-            argv, env=os.environ | settings, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
-        )
+        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
         return b"\n"
     return done.stdout + done.stderr + b"\n"

@@ -10,9 +10,9 @@ from itertools import count
 from msgspec import json
 from msgspec.structs import replace
 
-from rhapsody.errors import SpecError
 from rhapsody.messages.control import Goodbye, Probe
 from rhapsody.messages.plugins import Host
+from rhapsody.messages.surroundings import surroundings_of
 from rhapsody.messages.tasks import Outcome, Quiet, Ready, Run
 from rhapsody.messages.values import ByRank, Failure, Stored
 from rhapsody.node import loop
@@ -20,17 +20,20 @@ from rhapsody.node.child import python
 from rhapsody.runtimes.mpi.launch import launch_command
 from rhapsody.runtimes.mpi.tickets import Tickets
 from rhapsody.runtimes.output import Capture
-from rhapsody.runtimes.runner import ProcessRunner, gather_seconds
+from rhapsody.runtimes.preparing import PreparingRunner
+from rhapsody.runtimes.runner import START_SECONDS, gather_seconds
 from rhapsody.wire.channel import Channel, Listener
 
 _LAUNCHER_SECONDS = 3.0
 """How long a launcher gets to pass on output, or to report a dead rank, before we go on without it."""
 _PEERS_SECONDS = 0.1
 """How long it gets for what a failed rank's peers have printed, whose end nothing marks."""
+_STAGING_SECONDS = 3600
+"""For the start of ranks that may first have to copy a data set to their nodes."""
 _serials = count(1)
 
 
-class Gang(ProcessRunner):
+class Gang(PreparingRunner):
     main = "rhapsody.runtimes.mpi.gang_main"
     runs_ahead = True
     """Its ranks take a ticket for each attempt, and after one in which they printed they wait for a `Probe`."""
@@ -55,18 +58,15 @@ class Gang(ProcessRunner):
     @staticmethod
     def flavour(run: Run) -> Hashable:
         slots = tuple((slot.node, len(slot.cores), slot.gpus) for slot in run.grant)
-        return slots, run.template.env, run.template.mpi
+        return slots, run.template.env, run.template.mpi, surroundings_of(run.template)
 
     async def _launch(self, first: Run, name: str) -> None:
         place = self._host.place
         argv = python(self.main, json.encode(place).decode(), name)
         env = os.environ | dict(first.template.env)
-        try:
-            argv, env = await asyncio.to_thread(launch_command, first, argv, env, place)
-        except (SpecError, OSError) as error:
-            self._end(Failure("launch", f"could not start: {error}"))
-        if not self._ending:
-            self._spawn(argv, env=env)
+        seconds = _STAGING_SECONDS if first.template.stage else START_SECONDS
+        if launch := await self._prepared(lambda: launch_command(first, argv, env, place), seconds):
+            self._spawn(launch[0], env=launch[1])
 
     def _accept(self, sock: socket.socket) -> None:
         self._channels.append(Channel(sock, self._on_messages, self._on_rank_gone))

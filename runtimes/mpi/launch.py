@@ -5,14 +5,19 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Place, Slot
+from rhapsody.messages.surroundings import surroundings_of
 from rhapsody.messages.tasks import Run, Template
 from rhapsody.node.enforce import GPU_MASKS, slot_variables
 from rhapsody.runtimes.mpi import families, rank
 from rhapsody.runtimes.mpi.families import Family, Finder, Library
 from rhapsody.slurm import srun
+
+if TYPE_CHECKING:
+    from rhapsody.node.preparation import Preparation
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,19 @@ class _Choice:
 
 
 def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place) -> tuple[list[str], dict[str, str]]:
-    """Blocks while it looks at programs that it has not seen before."""
+    """Blocks while it prepares this node, and looks at programs that it has not seen before."""
+    preparation = None
+    if wanted := surroundings_of(run.template):
+        from rhapsody.node.preparation import prepare
+
+        preparation = prepare(wanted, place, None if run.template.function else argv[0])
+        env = preparation.apply(env)
     if run.template.runtime == "torch":
         from rhapsody.runtimes.torch import launch
 
-        return launch.launch_command(run, argv, env, place)
+        return launch.launch_command(run, argv, env, place, preparation)
     in_job = place.slurm_gpus is not None
-    finder = Finder(env, place.scratch)
+    finder = Finder(env, place.scratch, preparation)
     choice = _choose(run.template, argv, env, finder, in_job)
     if in_job and not choice.launcher:
         usual = place.site.mpi.get(choice.family.name, choice.family.plugin) if choice.family else None
@@ -47,10 +58,22 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
         prefix = _mpiexec(run, choice, finder)
         # Launchers that see a job would spread over its nodes, or start steps of their own.
         env = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
+    argv = rank_command(argv, preparation, run, place)
     rows = [rank_row(slot, run.template.env, env) for slot in run.grant]
     if len({(slot.node, slot.cpus) for slot in run.grant}) < len(run.grant):
         env = {"OMPI_MCA_mpi_yield_when_idle": "1"} | env  # pinning has wrapped around, so ranks share cores
     return [*prefix, *rank.wrapper()], env | {rank.TABLE: rank.encode_table(argv, rows, choice.wiring, place.scratch)}
+
+
+def rank_command(
+    argv: list[str], preparation: "Preparation | None", run: Run, place: Place, held: tuple[str, ...] = ()
+) -> list[str]:
+    """Each rank enters the surroundings as its own node has them. Setup cannot change the variables in `held`."""
+    if preparation is None:
+        return argv
+    from rhapsody.runtimes.mpi.enter import entering
+
+    return entering(argv, preparation, run.grant[0], place, held)
 
 
 def rank_row(slot: Slot, given: Iterable[tuple[str, str]], env: dict[str, str]) -> rank.Row:
@@ -87,11 +110,8 @@ def step(run: Run, place: Place, plugin: str | None) -> list[str]:
     hostfile.write_text("".join(f"{slot.node}\n" for slot in run.grant))
     gpus = min(place.slurm_gpus[node] for node in nodes) if run.template.shape.gpu_units else 0
     program, *options = srun.mpi_step(str(hostfile), len(run.grant), gpus, plugin)
-    return [
-        shutil.which(program) or program,
-        *options,
-        *place.site.step_options,
-    ]  # on our PATH, since the task's may be its own
+    # On our PATH, since the task's may be its own.
+    return [shutil.which(program) or program, *options, *place.site.step_options]
 
 
 def _mpiexec(run: Run, choice: _Choice, finder: Finder) -> list[str]:

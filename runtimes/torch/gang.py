@@ -28,7 +28,7 @@ class TorchGang(Gang):
 
     @staticmethod
     def flavour(run: Run) -> Hashable:
-        return Gang.flavour(run) if run.template.function else None
+        return Gang.flavour(run) if run.template.function else CommandWorker.flavour(run)
 
     def _on_messages(self, channel: Channel, messages: list[Any]) -> None:
         for message in messages:

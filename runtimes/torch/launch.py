@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,15 +13,20 @@ from rhapsody.messages.allocation import Grant, Place
 from rhapsody.messages.tasks import Run
 from rhapsody.node.daemons import own_address
 from rhapsody.runtimes.mpi import rank
-from rhapsody.runtimes.mpi.launch import rank_row, step
+from rhapsody.runtimes.mpi.launch import rank_command, rank_row, step
 from rhapsody.runtimes.torch import launcher, step_rank, store
+
+if TYPE_CHECKING:
+    from rhapsody.node.preparation import Preparation
 
 # The job's script may have set these for a torchrun of its own.
 _STALE = ("MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
 _LOOPBACK = dict.fromkeys((*step_rank.INTERFACES, "NCCL_SOCKET_IFNAME"), "lo")
 
 
-def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place) -> tuple[list[str], dict[str, str]]:
+def launch_command(
+    run: Run, argv: list[str], env: dict[str, str], place: Place, preparation: "Preparation | None"
+) -> tuple[list[str], dict[str, str]]:
     """Blocks while it looks up a node's address."""
     given = dict(run.template.env)
     env = {name: value for name, value in env.items() if name not in _STALE}
@@ -30,12 +36,16 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
     else:
         address, srun, env = "127.0.0.1", [], env | _LOOPBACK
     env |= {"MASTER_ADDR": address, "TORCHELASTIC_RUN_ID": f"{os.path.basename(place.scratch)}-{run.lease}"}
+    numbering = _numbering(run.grant)
     rows = [
         rank_row(slot, (*variables.items(), *given.items()), env)
-        for slot, variables in zip(_as_seen(run.grant), _numbering(run.grant), strict=True)
+        for slot, variables in zip(_as_seen(run.grant), numbering, strict=True)
     ]
     hosts_store = run.template.command and "MASTER_PORT" not in given
-    server = [_interpreter(argv[0], env), store.__file__] if hosts_store else []
+    python = sys.executable if run.template.container else _interpreter(argv[0], env)
+    server = [python, store.__file__] if hosts_store else []
+    held = (*_STALE, "MASTER_ADDR", *numbering[0], *(step_rank.INTERFACES if peer else _LOOPBACK))
+    argv = rank_command(argv, preparation, run, place, held)
     env[rank.TABLE] = rank.encode_table(argv, rows, (), place.scratch)
     return [*rank.wrapper(launcher.__name__), json.dumps([server, srun])], env
 

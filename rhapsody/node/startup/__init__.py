@@ -1,0 +1,1 @@
+"""Goes on the PYTHONPATH of another Python, which then finds `sitecustomize` here."""
