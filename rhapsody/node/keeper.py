@@ -17,6 +17,8 @@ from rhapsody.node.heartbeat import SILENCE_SECONDS, Heartbeat
 from rhapsody.slurm.srun import NODE_STEP
 
 _LAST_WORDS_SECONDS = 8
+_staged: set[str] = set()
+"""Outlasts the scratch folder, since a task that saw half of its data set might end with a wrong result."""
 
 
 def keep(main: Callable[[Heartbeat], object], scratch: str, lifeline: int | None = None) -> str:
@@ -46,6 +48,7 @@ def sweep(scratch: str) -> None:
     # SIGKILL to srun would leave its ranks running, and any signal would cut short the other nodes' keepers.
     family.end(set(steps) - set(node_steps), signal.SIGTERM)
     family.end(set(processes) - set(steps), signal.SIGKILL)
+    _remove_staged()
     family.wait(node_steps, 6)
     family.end(node_steps, signal.SIGTERM)
     family.wait(steps, 5)
@@ -56,13 +59,21 @@ def sweep(scratch: str) -> None:
         family.wait(processes, 1)
     _reap()
     _remove(scratch)
+    _remove_staged()
 
 
 def _remove(scratch: str) -> None:
     shared_memory.remove_noted(scratch)
     if os.path.islink(disk := os.path.join(scratch, "disk")):  # where pools spill
         shutil.rmtree(os.path.realpath(disk), ignore_errors=True)
+    with suppress(OSError):
+        _staged.add(os.readlink(os.path.join(scratch, "staged")))
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_staged() -> None:
+    for folder in _staged:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _run_child(main: Callable[[], object], scratch: str) -> NoReturn:

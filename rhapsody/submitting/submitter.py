@@ -110,6 +110,8 @@ class Submitter:
 
     def _missing_executable(self, prepared: Prepared, spec: "Task") -> Failure | None:
         """Only for a task without dependencies, since one of them might build it."""
+        if spec.setup or spec.container or spec.stage:
+            return None  # only its node can tell
         program = prepared.template.command[0]
         if prepared.executable_found or (spec.sandbox and os.sep in program and not os.path.isabs(program)):
             return None

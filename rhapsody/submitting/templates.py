@@ -114,6 +114,8 @@ def route(spec: "Task") -> tuple[str, str | None]:
             f"no runtime {spec.runtime!r} is installed, and a pool of that name would take only functions without "
             f"ranks. Leave runtime unset, or give {' or '.join(map(repr, ['torch', *sorted(others)]))}"
         )
+    if spec.setup or spec.container or spec.stage:
+        raise SpecError(f"a task in pool {spec.runtime!r} takes no setup, container or stage. Give it to the pool")
     return "pool-tasks", spec.runtime
 
 
