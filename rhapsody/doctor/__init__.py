@@ -1,0 +1,1 @@
+"""`rhapsody doctor`: tries what a run needs, and names the fix for what fails. See docs/doctor.md."""

@@ -1,0 +1,81 @@
+"""What a check has found, in words that stay short however many nodes there are."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import Any, Literal
+
+from msgspec import Struct
+
+CHECKS = ("job", "nodes", "limits", "run directory", "session", "tasks", "gpus", "ray", "mpi")
+"""In the order in which they report."""
+
+_MOST_CAUSES = 3
+_MOST_LIST = 60
+_MOST_LINES = 8
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+
+
+class Finding(Struct):
+    check: str
+    status: Status
+    summary: str
+    fix: str = ""
+    detail: str = ""
+    """Another program's own words."""
+    nodes: list[str] = []
+    """All those that it is about, of which the summary may name only some."""
+    discovered: dict[str, Any] = {}
+
+
+def per_cause(check: str, status: Status, causes: Mapping[str, str], fix: str) -> Iterator[Finding]:
+    """One finding for the nodes that have the same cause, and one for all the rarest causes."""
+    alike: dict[str, list[str]] = {}
+    for node, cause in causes.items():
+        alike.setdefault(cause, []).append(node)
+    ranked = sorted(alike.items(), key=lambda pair: -len(pair[1]))
+    for cause, nodes in ranked[:_MOST_CAUSES]:
+        yield Finding(check, status, f"{brief(nodes)}: {cause}", fix, nodes=nodes)
+    if rest := [node for _, nodes in ranked[_MOST_CAUSES:] for node in nodes]:
+        yield Finding(check, status, f"{brief(rest)}: likewise, as in: {causes[rest[0]]}", fix, nodes=rest)
+
+
+def brief(nodes: Iterable[str]) -> str:
+    """A node list for people, cut short if it is scattered."""
+    names = sorted(set(nodes), key=_split)
+    whole = compress(names)
+    return (
+        whole if len(whole) <= _MOST_LIST or len(names) <= 3 else f"{compress(names[:3])} and {len(names) - 3:,} more"
+    )
+
+
+def compress(nodes: Iterable[str]) -> str:
+    """Slurm's spelling, such as `n[01-03,07]`."""
+    groups = []
+    for (prefix, width), alike in groupby(sorted(map(_split, nodes)), lambda parts: parts[:2]):
+        numbers = [number for *_, number in alike]
+        spans = []
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+            first, *more = (f"{number:0{width}}" for _, number in run)
+            spans.append(f"{first}-{more[-1]}" if more else first)
+        groups.append(prefix + ("" if not width else spans[0] if len(numbers) == 1 else f"[{','.join(spans)}]"))
+    return ",".join(groups)
+
+
+def _split(node: str) -> tuple[str, int, int]:
+    digits = re.split(r"[^0-9]", node)[-1]
+    return node.removesuffix(digits), len(digits), int(digits or 0)
+
+
+def excerpt(text: str) -> str:
+    """The first and last lines of a message, without repeats and rulers."""
+    lines = list(dict.fromkeys(line.strip()[:300] for line in text.splitlines() if re.search(r"\w", line)))
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["[...]"]
+    return "\n".join(lines).encode(errors="backslashreplace").decode()
+
+
+def failure(check: str, what: str, error: BaseException, fix: str) -> Finding:
+    cause, _, rest = excerpt(str(error) or type(error).__name__).partition("\n")
+    return Finding(check, "failed", f"{what}: {cause}", fix, rest)
