@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.wire import flags
 
 if TYPE_CHECKING:
     from rhapsody.children.parent import Parent
@@ -27,7 +28,7 @@ class Context:
     _task = 0
     _pin: Callable[[list[int]], None] | None = None
     _parent: "Parent | None" = None
-    _forked = _ended = False
+    _forked = _ended = _has_forks = _heeds = _saw_stopping = False
 
     def __init__(self, place: "Place", attempt: int, rank: int = 0, size: int = 1, comm: Any = None) -> None:
         self.rank = rank
@@ -43,6 +44,18 @@ class Context:
         if self._comm is None:
             raise RhapsodyError("this task has no MPI communicator, since it has no ranks or its runtime is torch")
         return self._comm
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the run is out of time. A task that has seen it true has not finished, whatever it returns."""
+        if self._task and not self._heeds:
+            self._heeds = True
+            flags.put(self._place.scratch, f"{flags.HEEDS}{self._task}")
+        if not self._saw_stopping and flags.is_up(self._place.scratch, flags.STOPPING):
+            self._saw_stopping = True
+            if self._forked:
+                flags.put(self._place.scratch, f"{flags.SEEN}{self._task}")
+        return self._saw_stopping
 
     def service(self, name: str) -> "ServiceHandle":
         """The handle of the service that has this name."""
@@ -77,6 +90,9 @@ class Context:
             self._ended = True
         if self._parent:
             self._parent.close()
+        if self._heeds or self._has_forks:
+            self._saw_stopping |= flags.is_up(self._place.scratch, f"{flags.SEEN}{self._task}")
+            flags.remove(self._place.scratch, f"{flags.HEEDS}{self._task}")
 
 
 def _note_fork() -> None:
@@ -84,7 +100,12 @@ def _note_fork() -> None:
         current._forked = True
 
 
-os.register_at_fork(after_in_child=_note_fork)
+def _note_forking() -> None:
+    if current := Context.of_thread.get() or Context.current:
+        current._has_forks = True
+
+
+os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
 
 
 def context() -> Context:

@@ -1,9 +1,12 @@
 """One attempt, inside a worker or a rank."""
 
 import os
+import signal
 from collections.abc import Callable
 from time import time
 from typing import Any
+
+from msgspec.structs import replace
 
 from rhapsody.client import failures, pickling
 from rhapsody.client.coroutines import awaited
@@ -11,9 +14,10 @@ from rhapsody.client.snapshot import Restorer
 from rhapsody.context import Context, context
 from rhapsody.messages.allocation import Grant, Place
 from rhapsody.messages.tasks import Attempt, Outcome, Run
-from rhapsody.messages.values import Failure, Value
+from rhapsody.messages.values import STOPPED, STOPPED_ITSELF, Failure, Value
 from rhapsody.node import enforce
 from rhapsody.runtimes import pools, workdir
+from rhapsody.runtimes.job_signals import JobSignals
 from rhapsody.runtimes.leftovers import end_leftovers
 from rhapsody.runtimes.streams import Streams
 
@@ -26,6 +30,8 @@ class Executor:
         self._grant: Grant = ()
         self._streams = Streams()
         self._variables = enforce.Variables()
+        self.job_signals = JobSignals(place.scratch)
+        self.job_signals.outlive(signal.SIGUSR1)
         pools.send_script_code_by_value()
 
     def execute(self, run: Run, attempt: Attempt, comm: Any = None) -> Outcome:
@@ -71,6 +77,8 @@ class Executor:
         with workdir.redirected(run.template):
             result = self._perform(run, attempt)
         if isinstance(result, Failure):
+            if result.reason == "walltime":
+                together()  # its peers may not have looked
             return result
         together()
         return (first and workdir.missing_outputs(run.template, folder)) or result
@@ -87,9 +95,7 @@ class Executor:
         except (Exception, SystemExit) as error:
             return failures.mishap("serialization", f"could not be loaded on {place.node}", error)
         if function is None:
-            from rhapsody.runtimes.commands import run_command
-
-            return run_command(run, args, place)
+            return self._run_command(run, attempt, args)
         here = context()
         here._begin(attempt.task, None if run.template.pool else enforce.pin)
         try:
@@ -97,10 +103,25 @@ class Executor:
             if here._parent:
                 value = here._parent.finish(value)
         except BaseException as error:
+            if here._saw_stopping:
+                return replace(STOPPED_ITSELF)
             traceback = error.__traceback__
             return failures.raised(error.with_traceback(traceback and traceback.tb_next), place)
         finally:
             here._end()
             self._streams.reset()
             self._end_leftovers()
+        if here._saw_stopping or self.job_signals.hit_children:
+            return replace(STOPPED_ITSELF if here._saw_stopping else STOPPED)
         return failures.returned(value, place, run.template.shape.ranks)
+
+    def _run_command(self, run: Run, attempt: Attempt, args: tuple[Any, ...]) -> Value | Failure:
+        if run.template.restart:
+            from rhapsody.runtimes.restart import run_restartable
+
+            result = run_restartable(run, attempt, args, self._place)
+        else:
+            from rhapsody.runtimes.commands import run_command
+
+            result = run_command(run, args, self._place)
+        return STOPPED if self.job_signals.reached_command(run.template, result) else result

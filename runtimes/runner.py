@@ -15,7 +15,7 @@ from rhapsody.journal import segments
 from rhapsody.messages.plugins import Host
 from rhapsody.messages.records import Printed, Stream
 from rhapsody.messages.tasks import Attempt, Outcome, Run
-from rhapsody.messages.values import CANCELLED, Exited, Failure
+from rhapsody.messages.values import CANCELLED, Exited, Failure, timed_out
 from rhapsody.node import oom
 from rhapsody.node.child import Child
 from rhapsody.runtimes.mpi.rank import first_failure
@@ -96,6 +96,9 @@ class ProcessRunner:
     def _catch_up(self) -> None:
         """Handles all that the process has sent so far."""
 
+    def _hang_up(self) -> None:
+        """Shows the process that the SIGTERM which follows is ours, and not Slurm's."""
+
     def _release(self) -> None:
         """Closes what was opened for the process, which is gone."""
 
@@ -163,7 +166,9 @@ class ProcessRunner:
             if first:
                 self._oom_kills = oom.kills()
             if first and (timeout := self._pending[0][1].template.timeout):
-                verdict = Failure("timeout", f"ran past its timeout of {timeout:g} s on {self._host.place.node}")
+                verdict = timed_out(timeout, self._host.place.node)
+                if (plan := self._pending[0][1].template.restart) and plan.can_be_told:
+                    timeout += plan.grace  # its worker tells it to stop
                 self._timer = self._loop.call_later(timeout, self._interrupt, first.task, verdict)
 
     def _cancel_timer(self) -> None:
@@ -198,6 +203,7 @@ class ProcessRunner:
         self._host.gone(self)
         self._cancel_timer()
         if self._child:
+            self._hang_up()
             self._child.stop()
         else:
             self._loop.call_soon(self._on_exit, 0)

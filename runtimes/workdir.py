@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rhapsody.messages.tasks import Attempt, Template
 from rhapsody.messages.values import Failure
+from rhapsody.node.restart_files import newest_match
 
 
 def prepare(template: Template, attempt: Attempt) -> None:
@@ -21,9 +22,10 @@ def prepare(template: Template, attempt: Attempt) -> None:
         _fill_sandbox(folder, attempt.afresh and attempt.number == 1, inputs, template)
     elif not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such workdir", str(folder))
+    goes_on = template.restart and newest_match(template.restart, str(folder), attempt.since)
     for stream in filter(None, (template.stdout, template.stderr)):
         (folder / stream).parent.mkdir(parents=True, exist_ok=True)
-        (folder / stream).write_bytes(b"")
+        (folder / stream).open("ab" if goes_on else "wb").close()
 
 
 def _fill_sandbox(folder: Path, afresh: bool, inputs: list[Path], template: Template) -> None:

@@ -3,6 +3,7 @@
 import gc
 import os
 import select
+import signal
 import socket
 import sys
 import time
@@ -27,6 +28,7 @@ def main(place: Place, link: int, tickets: int, stdout: int, stderr: int) -> Non
     unread_output.register(stdout, select.POLLIN)
     unread_output.register(stderr, select.POLLIN)
     executor = Executor(place)
+    executor.job_signals.outlive(signal.SIGTERM, link)
     gc.freeze()
     agent.send(Ready())
     outcome = Outcome(0)

@@ -80,6 +80,9 @@ class CommandWorker(PreparingRunner):
     def _catch_up(self) -> None:
         self._channel.drain()
 
+    def _hang_up(self) -> None:
+        self._channel.hang_up()
+
     def _release(self) -> None:
         self._channel.close()
         os.close(self._tickets)

@@ -1,8 +1,10 @@
 """What a Slurm job holds."""
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping
+from math import inf
 from typing import NamedTuple
 
 from rhapsody.errors import RhapsodyError, SpecError
@@ -17,6 +19,13 @@ class Job(NamedTuple):
     """Slurm's CPUs on each node, which may be hardware threads."""
     memory: dict[str, int]
     """Bytes on each node, or 0 for all that it has."""
+
+
+class Span(NamedTuple):
+    """When a job began and will end, in seconds since the epoch."""
+
+    start: float
+    end: float
 
 
 def job_id(env: Mapping[str, str]) -> str | None:
@@ -52,14 +61,36 @@ def read_job(env: Mapping[str, str]) -> Job | None:
 
 def ask_gpus(job: Job) -> dict[str, int]:
     """The job's variables describe its first node's GPUs alone, so this asks Slurm's controller, once."""
-    command = ["scontrol", "--details", "show", "job", job.id]
+    shown = _ask(job.id, ["scontrol", "--details", "show", "job", job.id])
+    return dict.fromkeys(job.cpus, 0) | parse_gpus(shown, job.id)
+
+
+def read_span(env: Mapping[str, str], now: float) -> Span | None:
+    """Slurm sets these from 23.02 on. A session inside a task is stopped with that task."""
+    start, end = env.get("SLURM_JOB_START_TIME", ""), env.get("SLURM_JOB_END_TIME", "")
+    if "RHAPSODY_NODE" in env or not end.isdecimal() or not int(end):
+        return None
+    return Span(min(int(start) if start.isdecimal() else now, int(end)), int(end))
+
+
+def ask_span(job: str) -> Span:
+    # A user's defaults for squeue could filter the job out.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    shown = _ask(job, ["squeue", "-h", "-j", job, "-o", "%A %S %e"], env | {"SLURM_TIME_FORMAT": "%s"})
+    # An array's other tasks may be listed too. A job without a limit has a word for its end.
+    if match := re.search(rf"(?m)^{re.escape(job)} (\d+) (\S+)", shown):
+        return Span(int(match[1]), int(match[2]) if match[2].isdecimal() else inf)
+    raise RhapsodyError(f"cannot ask Slurm about job {job}: squeue answered {shown.strip()!r:.80}")
+
+
+def _ask(job: str, command: list[str], env: Mapping[str, str] | None = None) -> str:
     try:
-        shown = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+        shown = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=120)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise RhapsodyError(f"cannot ask Slurm about job {job.id}: {error}") from None
+        raise RhapsodyError(f"cannot ask Slurm about job {job}: {error}") from None
     if shown.returncode:
-        raise RhapsodyError(f"cannot ask Slurm about job {job.id}: {shown.stderr.strip()}")
-    return dict.fromkeys(job.cpus, 0) | parse_gpus(shown.stdout, job.id)
+        raise RhapsodyError(f"cannot ask Slurm about job {job}: {shown.stderr.strip()}")
+    return shown.stdout
 
 
 def parse_gpus(shown: str, job: str) -> dict[str, int]:

@@ -39,7 +39,7 @@ def surroundings():
         "environment": dict(os.environ),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "limits": resource.getrlimit(resource.RLIMIT_NOFILE),
-        "signals": [str(signal.getsignal(number)) for number in sorted(signal.valid_signals())],
+        "signals": [str(signal.getsignal(number)).partition(" of ")[0] for number in sorted(signal.valid_signals())],
         "leads a session": os.getsid(0) == os.getpid(),
         "input": sys.stdin.read(),
         "argv": sys.argv,

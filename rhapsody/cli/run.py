@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from rhapsody.errors import SpecError
+from rhapsody.session.leaving import OUT_OF_TIME, is_walltime
 from rhapsody.session.session import open_sessions
 
 
@@ -44,6 +45,8 @@ def _run_script(script: Path, arguments: list[str]) -> int:
         for session in open_sessions.copy():
             session.__exit__(None, None, None)
     except (Exception, KeyboardInterrupt) as error:
+        if is_walltime(error):
+            return OUT_OF_TIME
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != path:
             frames = frames.tb_next

@@ -6,7 +6,7 @@ from itertools import count
 from rhapsody.controller.handovers import Handovers
 from rhapsody.messages import services, tasks
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import NodeLost, Probe
+from rhapsody.messages.control import NodeLost, Probe, Stop
 from rhapsody.wire.channel import Channel
 
 
@@ -30,7 +30,7 @@ class Agents:
             nodes = [command.node]
         elif isinstance(command, services.StartReplica):
             nodes = [command.slot.node]
-        elif isinstance(command, services.Routes):
+        elif isinstance(command, services.Routes | Stop):
             nodes = [self._head, *self._channels]
         else:
             return False

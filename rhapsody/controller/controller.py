@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import pickle
+import signal
 import socket
 import time
 import traceback
@@ -12,10 +13,14 @@ from itertools import count
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from rhapsody import plugins
 from rhapsody.client import failures
+from rhapsody.controller.advance import Advance
 from rhapsody.controller.agents import Agents
 from rhapsody.controller.allocation import Allocation
+from rhapsody.controller.clock import Clock
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.parents import Parents
 from rhapsody.controller.recorder import Recorder
@@ -25,15 +30,17 @@ from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.base import Message
 from rhapsody.messages.plugins import SchedulingPolicy
 from rhapsody.messages.values import Failure
-from rhapsody.node import enforce, loop
+from rhapsody.node import enforce, keeper, loop
 from rhapsody.node.agent import Agent
 from rhapsody.node.heartbeat import Heartbeat
-from rhapsody.wire import sockets
+from rhapsody.wire import flags, sockets
 from rhapsody.wire.channel import Channel, Listener
 
 TICK_SECONDS = 0.1
 GOODBYE_SECONDS = 5.0
 """How long running tasks get to end on SIGTERM, before the keepers end everything."""
+KILL_SECONDS = 1.0
+"""The same when time is short."""
 
 
 class Controller:
@@ -46,10 +53,15 @@ class Controller:
         self._parents = Parents()
         self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
         self._goodbye: control.Goodbye | None = None
+        self._advance = Advance()
+        self._stop: control.Stop | None = None
+        self._stopped_at = 0.0
+        self._out_of_time = False
 
     async def run(self, script: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
         self._ended = loop.until_ended()
+        self._loop.add_signal_handler(signal.SIGTERM, flags.put, self._launch.scratch, flags.SIGNALLED + "SIGTERM")
         self._script = Channel(script, self._on_messages, lambda _: loop.end(self._ended, "the script was killed"))
         try:
             self._recorder = Recorder(Path(self._launch.run_dir))
@@ -72,12 +84,13 @@ class Controller:
     async def _start(self) -> None:
         self._allocation = allocation = Allocation(self._launch)
         place = allocation.place
+        self._clock = Clock(place.site.poll_seconds, self._post, self._script.send)
         enforce.adopt_run_environment(place)
         cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
         # Even where this node has no cores to give, its agent runs the script's gateway.
         self._agents = Agents(place.head, Agent(place, cores, allocation.ray, self._on_event).handle, self._post)
         Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_messages, self._on_close))
-        nodes = await allocation.bring_up(self._agents.lose)
+        nodes = await allocation.bring_up(self._on_node_ended)
         self._core = Core(nodes, _order_policy(self._launch), time.monotonic())
         open_mailbox(place, began := time.time())
         self._recorder.record(records.RunStarted(began, self._launch.script, nodes))
@@ -95,18 +108,56 @@ class Controller:
             return
         self._heartbeat.renew()
         self._inbox.append(control.Tick())
+        if not self._stop and (stop := self._clock.due(time.monotonic())):
+            self._begin_to_stop(stop)
         self._round()
         progress = self._core.progress(time.monotonic())
         self._recorder.progressed(progress)
         self._recorder.commit()
         if tick % 3 == 0:
             self._script.send(progress)
+            if stall := self._stall():
+                self._script.send(stall)
         if tick % 10 == 0:
             self._agents.probe()
 
+    def _stall(self) -> control.Stalled | None:
+        core = self._core
+        if core is None or not core.walltime.is_stalled():
+            return None
+        submitted = len(core.tasks.unfinished) + sum(core.tasks.finished.values())
+        return control.Stalled(submitted, self._clock.left(time.monotonic()))
+
+    def _begin_to_stop(self, stop: control.Stop) -> None:
+        """Another signal changes nothing, unless it leaves less time."""
+        now = time.monotonic()
+        if first := self._stop:
+            since = now - self._stopped_at
+            if since + stop.seconds >= first.seconds:
+                return
+            stop = replace(first, patience=min(first.patience, since + stop.patience), seconds=since + stop.seconds)
+        else:
+            self._stopped_at = now
+            self._script.send(stop)
+        self._stop = stop
+        self._post(stop)
+        self._agents.send(stop)
+        self._loop.call_at(self._stopped_at + stop.seconds + KILL_SECONDS, self._end_out_of_time)
+
+    def _end_out_of_time(self) -> None:
+        if self._stop and not self._goodbye and not self._ended.done():
+            self._out_of_time = True
+            loop.end(self._ended, self._stop.cause)
+
+    def _on_node_ended(self, node: str, cause: str) -> None:
+        if cause.endswith(keeper.TERMINATED):
+            self._on_event(control.Signalled("SIGTERM"))
+        self._agents.lose(node, cause)
+
     def _finish(self, cause: str) -> None:
         if self._core:
-            ended = records.RunEnded(self._core.progress(time.monotonic()), cause)
+            progress = self._core.progress(time.monotonic())
+            ended = records.RunEnded(progress, cause, self._out_of_time, self._advance.was_made())
             self._recorder.record(ended)
             self._recorder.close()
             self._script.send(ended)
@@ -135,6 +186,13 @@ class Controller:
         """Ranks notice a dead node before we do, and their failure must not be taken for the task's own."""
         if isinstance(event, tasks.Vacated):
             self._agents.handovers.on_vacated(event.holder, event.node)
+            return
+        if isinstance(event, control.Signalled):
+            self._begin_to_stop(self._clock.at_signal(event.name, time.monotonic()))
+            return
+        if isinstance(event, control.Stalled):
+            if not self._inbox and (stall := self._stall()) and stall.tasks == event.tasks:
+                self._begin_to_stop(control.Stop("the remaining tasks do not fit in the job's walltime", 0.0, 0.0))
             return
         if isinstance(event, tasks.Report) and event.outcomes and event.outcomes[0].failure and self._core:
             lease = self._core.leases.by_id.get(event.lease)
@@ -171,6 +229,8 @@ class Controller:
             self._to_client(command)
         if self._goodbye and not core.leases.by_id:
             loop.end(self._ended, self._goodbye.cause)
+        elif self._stop and core.walltime.is_over(now):
+            self._end_out_of_time()
 
     def _admit(self, event: Message) -> bool:
         """Records the event, and tells whether it concerns the core."""
@@ -184,7 +244,8 @@ class Controller:
             self._recorder.record(event)
         elif isinstance(event, control.NodeLost):
             self._recorder.record(event)
-            self._script.send(control.Notice(f"lost node {event.node}: {event.cause}"))
+            if not self._stop:
+                self._script.send(control.Notice(f"lost node {event.node}: {event.cause}"))
         elif isinstance(event, control.Goodbye):
             self._goodbye = event
             self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
@@ -194,6 +255,8 @@ class Controller:
         """Puts outcomes in the journal, and gives attempts the results that they need from it."""
         for command in commands:
             if isinstance(command, tasks.Run):
+                if command.template.restart and not self._advance.is_certain:
+                    self._advance.on_run(command)
                 for attempt in command.attempts:
                     if attempt.needs:
                         attempt.results = tuple(
@@ -201,8 +264,12 @@ class Controller:
                         )
             elif isinstance(command, tasks.Settled):
                 self._recorder.settled(command.outcomes)
+                if not self._advance.is_certain:
+                    self._advance.on_outcomes(command.outcomes)
             elif isinstance(command, records.Started | records.Retried):
                 self._recorder.record(command)
+                if isinstance(command, records.Retried):
+                    self._advance.on_outcomes([command.outcome])
         return commands
 
     def _to_client(self, command: Message) -> None:
@@ -212,7 +279,7 @@ class Controller:
         elif isinstance(command, tasks.Settled):
             if outcomes := self._parents.deliver(command.outcomes):
                 self._script.send(tasks.Settled(outcomes))
-        elif isinstance(command, services.ServiceFailed):
+        elif isinstance(command, services.ServiceFailed | control.Notice):
             self._script.send(command)
 
 

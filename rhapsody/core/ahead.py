@@ -57,6 +57,8 @@ class SendAhead:
         ours, theirs = lease.template, task.template
         if task.group or task.priority != lease.running.priority or lease.node in self._ledger.claimed:
             return False
+        if theirs.estimate and task.unbroken_seconds > self._tasks.seconds_left:
+            return False
         return ours is theirs or (
             (ours.name, ours.shape, ours.runtime, ours.env) == (theirs.name, theirs.shape, theirs.runtime, theirs.env)
         )

@@ -8,10 +8,11 @@ from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Ledger
 from rhapsody.core.states import Group, TaskState
 from rhapsody.core.tasks import Tasks
+from rhapsody.core.walltime import Walltime
 from rhapsody.messages.base import Message
 from rhapsody.messages.records import Retried, Started
 from rhapsody.messages.tasks import Kill, Outcome, Report
-from rhapsody.messages.values import CANCELLED, Failure
+from rhapsody.messages.values import CANCELLED, STOPPED, Failure
 
 OVERDUE_SECONDS = 0.05
 """A task that runs this long loses the ones that were sent ahead behind it."""
@@ -27,9 +28,11 @@ class Attempts:
         leases: Leases,
         cancellations: Cancellations,
         children: Children,
+        walltime: Walltime,
         refusal: Callable[[TaskState], Failure | None],
     ) -> None:
         self._ledger, self._tasks, self._leases = ledger, tasks, leases
+        self._walltime = walltime
         self._cancellations, self._children, self._refusal = cancellations, children, refusal
 
     def on_report(self, event: Report, now: float) -> Iterator[Message]:
@@ -37,10 +40,13 @@ class Attempts:
         lease = self._leases.by_id.get(event.lease)
         if lease is None:
             return
-        parents, unstarted = self._children.parents, []
+        parents, stop, unstarted = self._children.parents, self._walltime.stop, []
         worked, ran, succeeded = 0.0, 0, True
         for outcome in event.outcomes:
             task = lease.tasks.pop(outcome.task)
+            if stop and outcome.failure is None and (plan := task.template.restart) and plan.can_be_told:
+                # A rank on another node may have been told before the task's worker knew.
+                outcome.value, outcome.failure = None, STOPPED
             if outcome.failure is None and task.group is None and not parents:
                 self._tasks.settle(outcome)
             elif task.blockers or (outcome.failure and outcome.attempt == 0):
@@ -123,6 +129,8 @@ class Attempts:
             yield from self._children.on_attempt_ended(outcome.task)
         if outcome.failure and (lost := self._lost(lease)) and outcome.failure.reason != "node_lost":
             outcome.failure = Failure("node_lost", f"lost its node {lost}")
+        if outcome.failure and self._walltime.stop and outcome.failure.reason != "walltime":
+            outcome.failure = Failure("walltime", STOPPED.message, outcome.failure.detail)
         if task.group:
             yield from self._end_member(task.group, task, outcome)
         elif outcome.failure and self._runs_again(task, outcome):
@@ -135,7 +143,9 @@ class Attempts:
         group.ended[outcome.task] = outcome
         if outcome.failure and group.culprit is None:
             group.culprit = task
-            for lease in [self._leases.by_id[member.lease] for member in group.members if member.lease]:
+            # While the run stops, each member has its own time to save.
+            others = [] if self._walltime.stop else group.members
+            for lease in [self._leases.by_id[member.lease] for member in others if member.lease]:
                 yield Kill(lease.node, lease.id, lease.running.submission.task)
         if len(group.ended) < len(group.members):
             return
@@ -162,6 +172,8 @@ class Attempts:
         if self._cancellations.is_terminated(task):
             outcome.failure = CANCELLED
             return False
+        if outcome.failure.reason == "walltime":
+            return True  # in the next run
         if outcome.failure.reason == "node_lost":
             task.losses += 1
             again = task.losses <= MOST_LOSSES

@@ -160,6 +160,8 @@ class Children:
                 self._tasks.drop(child, _deadlock(child.demand, holders))
 
     def _is_held_back(self, child: TaskState) -> bool:
+        if child.companions[0].held:
+            return True
         return not child.template.pool and self._scheduler.is_crowded(self._tasks.ready.lane_of(child.companions[0]))
 
     def _claim(self, node: str, cores: int) -> None:

@@ -14,6 +14,7 @@ from rhapsody.core.scheduler import Scheduler
 from rhapsody.core.states import Group, TaskState
 from rhapsody.core.supervisor import Supervisor
 from rhapsody.core.tasks import Tasks
+from rhapsody.core.walltime import Walltime
 from rhapsody.core.why import why
 from rhapsody.messages import control, services
 from rhapsody.messages.allocation import NodeInfo
@@ -35,7 +36,10 @@ class Core:
         self.pools = Pools(self.supervisor, tasks, leases)
         self.cancellations = Cancellations(tasks, leases)
         self.children = Children(ledger, tasks, leases, self.scheduler, self.cancellations)
-        self._attempts = Attempts(ledger, tasks, leases, self.cancellations, self.children, self._task_refusal)
+        self.walltime = Walltime(tasks, leases, self.children)
+        self._attempts = Attempts(
+            ledger, tasks, leases, self.cancellations, self.children, self.walltime, self._task_refusal
+        )
         self._whys: list[control.Why] = []
         self._ticked = False
         self._began = self._metered = now
@@ -55,6 +59,9 @@ class Core:
             control.CancelQueued: self.cancellations.on_cancel_queued,
             control.NodeLost: self.on_node_lost,
             control.Tick: self.on_tick,
+            control.TimeLeft: self.walltime.on_time_left,
+            control.Stop: self.walltime.on_stop,
+            control.Heeding: self.walltime.on_heeding,
             control.Goodbye: self.on_goodbye,
             control.StartService: self.supervisor.on_start,
             **dict.fromkeys(control.ServiceQuestion.__subclasses__(), self.supervisor.on_question),
@@ -78,12 +85,15 @@ class Core:
         if self.children.lenders or self.supervisor.missing or self.ledger.claimed:
             self.leases.emptied = None
             commands += self._serve_claims()
-        commands += self.scheduler.schedule(now)
-        if self.tasks.ready_in_pools:
-            commands += self.pools.schedule(now)
+        if not self.walltime.stop:
+            if self.walltime.is_limited:
+                commands += self.walltime.hold_back(now)
+            commands += self.scheduler.schedule(now)
+            if self.tasks.ready_in_pools:
+                commands += self.pools.schedule(now)
         if self._ticked:
             self._ticked = False
-            if self.children.lenders and not self.pools.awaits_a_replica():
+            if self.children.lenders and not (self.walltime.stop or self.pools.awaits_a_replica()):
                 self.children.break_deadlock()
                 commands = self._conclude(commands)
         while self._whys:
@@ -105,7 +115,9 @@ class Core:
             core_seconds=self._core_seconds,
             core_seconds_offered=self._offered,
             services={name: service.status() for name, service in self.supervisor.services.items()},
-            waiting=self._longest_wait(),
+            waiting="; ".join(
+                filter(None, ["" if self.walltime.stop else self._longest_wait(), self.walltime.summary()])
+            ),
         )
 
     def on_submit(self, event: Submit, now: float) -> Iterable[Message]:
@@ -161,6 +173,7 @@ class Core:
         self._ticked = True
         yield from self._attempts.on_tick(now)
         yield from self.supervisor.on_tick(now)
+        yield from self.walltime.on_tick(now)
 
     def on_goodbye(self, event: control.Goodbye, now: float) -> Iterator[Message]:
         yield from self.cancellations.cancel_all(even_running=True)
@@ -172,6 +185,8 @@ class Core:
         if event.template is not emptied.template or len(event.submissions) > 1 or event.parent:
             return None
         if submission.needs or submission.after or submission.refusal or self.supervisor.missing:
+            return None
+        if self.walltime.stop or (event.template.estimate and self.walltime.is_limited):
             return None
         task = TaskState(submission, event.template, event.template.priority)
         self.tasks.add_as_started(task)

@@ -15,6 +15,7 @@ MOST_DEMANDS, MOST_NAMES, MOST_LANES = 128, 32, 32
 """How far a policy sees into each level."""
 
 Order = tuple[int, int, int, int]
+Key = tuple[Demand, str, int, int, int, float | None, float]
 
 
 class Branch:
@@ -37,12 +38,16 @@ class Lane:
 
     __slots__ = ("chain", "depth", "estimate", "key", "name", "order", "parent", "priority", "shapes", "tasks", "turn")
 
-    def __init__(self, parent: Branch, key: tuple[Demand, str, int, int, int, float | None]) -> None:
+    def __init__(self, parent: Branch, key: Key) -> None:
         self.parent, self.key = parent, key
-        self.shapes, self.name, self.priority, self.depth, self.chain, self.estimate = key
+        self.shapes, self.name, self.priority, self.depth, self.chain, self.estimate, _ = key
         self.order: Order | None = None
         self.turn = 0
         self.tasks: OrderedDict[int, TaskState] = OrderedDict()
+
+    @property
+    def unbroken_seconds(self) -> float:
+        return self.key[-1]
 
     @property
     def first(self) -> TaskState:
@@ -53,6 +58,8 @@ class Queues:
     def __init__(self) -> None:
         self.lanes: dict[Hashable, Lane] = {}
         self._root = Branch(None, None)
+        self._longest = 0.0
+        """No lane needs more time in one piece."""
 
     def add(self, task: TaskState, front: bool = False) -> None:
         key = _key(task)
@@ -60,6 +67,8 @@ class Queues:
         if lane is None:
             lane = self.lanes[key] = Lane(self._root.child(key[0]).child(key[1]), key)
             front = True
+            if key[-1] > self._longest:
+                self._longest = key[-1]
         lane.tasks[task.submission.task] = task
         if front:
             lane.tasks.move_to_end(task.submission.task, last=False)
@@ -82,6 +91,14 @@ class Queues:
             del lane.tasks[task.submission.task]
         self._reorder(lane)
         return taken
+
+    def longer_than(self, seconds: float) -> list[Lane]:
+        """The caller must empty them."""
+        if self._longest <= seconds:
+            return []
+        lanes = self.lanes.values()
+        self._longest = max((lane.unbroken_seconds for lane in lanes if lane.unbroken_seconds <= seconds), default=0.0)
+        return [lane for lane in lanes if lane.unbroken_seconds > seconds]
 
     def lane_of(self, task: TaskState) -> Lane:
         return self.lanes[_key(task)]
@@ -119,7 +136,8 @@ class Queues:
             node, order = parent, ranking[0][0] if ranking else None
 
 
-def _key(task: TaskState) -> tuple[Demand, str, int, int, int, float | None]:
+def _key(task: TaskState) -> Key:
     template = task.template
     demand = task.group.demand if task.group else (template.shape,)
-    return demand, template.name, task.priority, task.depth, task.chain, template.estimate
+    unbroken = task.unbroken_seconds if template.estimate or task.group else 0.0
+    return demand, template.name, task.priority, task.depth, task.chain, template.estimate, unbroken

@@ -41,6 +41,13 @@ class TaskState(Struct, gc=False, eq=False):
     losses: int = 0
     seen_running: bool = False
     """Somebody may have been told that it has started."""
+    held: bool = False
+    """It is ready, but would not finish before the job ends."""
+
+    @property
+    def unbroken_seconds(self) -> float:
+        """How much walltime it needs in one piece."""
+        return max(0.0 if member.template.restart else member.template.estimate or 0.0 for member in self.companions)
 
     @property
     def label(self) -> str:

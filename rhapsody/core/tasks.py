@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from heapq import heapify, heappop, heappush
+from math import inf
 
 from rhapsody.core.queues import Queues
 from rhapsody.core.states import TaskState
@@ -20,6 +21,8 @@ class Tasks:
         self.promises: set[int] = set()
         self.ready = Queues()
         self.ready_in_pools: defaultdict[str, Queues] = defaultdict(Queues)
+        self.held = Queues()
+        self.seconds_left = inf
         self.dependents: dict[int, list[int]] = {}
         self.waiting = 0
         self.finished = {"done": 0, "failed": 0, "cancelled": 0}
@@ -74,7 +77,29 @@ class Tasks:
     def queues_of(self, task: TaskState) -> Queues | None:
         if task.group and task is not task.group.members[0]:
             return None
+        if task.held:
+            return self.held
         return self.ready_in_pools[task.template.pool] if task.template.pool else self.ready
+
+    def hold_longer_than(self, seconds: float) -> list[TaskState]:
+        """Takes the ready tasks that need more time out of the policy's sight, and gives one of each kind."""
+        self.seconds_left, firsts = seconds, []
+        for queues in (self.ready, *self.ready_in_pools.values()):
+            for lane in queues.longer_than(seconds):
+                firsts.append(lane.first)
+                for task in list(lane.tasks.values()):
+                    queues.remove(task)
+                    task.held = True
+                    self.held.add(task)
+        return firsts
+
+    def release_held(self) -> None:
+        held, self.held = self.held, Queues()
+        released = [task for lane in held.lanes.values() for task in lane.tasks.values()]
+        for task in sorted(released, key=lambda task: -task.turn):
+            task.held = False
+            if queues := self.queues_of(task):
+                queues.add(task, front=True)
 
     def measure_chains(self) -> None:
         """Passes the length of new chains up to the ready tasks. The newest go first, so each is passed once."""

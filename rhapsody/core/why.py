@@ -9,7 +9,7 @@ from rhapsody.core.ledger import Demand
 from rhapsody.core.queues import Lane
 from rhapsody.core.states import TaskState
 from rhapsody.messages.allocation import GPU_UNITS, Shape
-from rhapsody.specs.units import count, format_size
+from rhapsody.specs.units import count, format_duration, format_size
 
 if TYPE_CHECKING:
     from rhapsody.core.core import Core
@@ -26,6 +26,10 @@ def why(core: "Core", task: TaskState, now: float) -> str:
         return _leased(core, task, now)
     if task.is_out:
         return f"has ended, and waits for {_listed(m.label for m in task.companions if m.lease)}, which it runs with"
+    if core.walltime.stop:
+        return f"will not start in this run, which is {core.walltime.summary()}"
+    if task.companions[0].held:
+        return core.walltime.why_held(task, now)
     if task.template.pool:
         return _in_pool(core, task.template.pool)
     return _ready(core, task, core.tasks.ready.lane_of(task.companions[0]), now)
@@ -55,6 +59,8 @@ def _with_state(core: "Core", task: TaskState) -> str:
         return f"{task.label}, which is running on {core.leases.by_id[task.lease].node}"
     if task.is_out:
         return f"{task.label}, which has ended"
+    if task.companions[0].held:
+        return f"{task.label}, which is held back, since its estimate does not fit in the walltime left"
     wanted = f"room in pool {task.template.pool!r}" if task.template.pool else describe_all(task.demand)
     return f"{task.label}, which waits for {wanted}"
 
@@ -82,7 +88,7 @@ def _leased(core: "Core", task: TaskState, now: float) -> str:
         return f"is in line for a worker on {lease.node}, behind {lease.running.label}"
     attempt = f", in attempt {task.attempts}" if task.attempts > 1 else ""
     nodes = _listed(dict.fromkeys(slot.node for slot in lease.grant))
-    return f"has been running on {nodes} for {_time(now - lease.since)}{attempt}"
+    return f"has been running on {nodes} for {format_duration(now - lease.since)}{attempt}"
 
 
 def _in_pool(core: "Core", name: str) -> str:
@@ -104,7 +110,7 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
     if reservation:
         reservation.review(scheduler.capacity, now)
         if reservation.placements and reservation.start > now and _is_foreseeable(core, now):
-            expectation = f" and should start in about {_time(reservation.start - now)}"
+            expectation = f" and should start in about {format_duration(reservation.start - now)}"
     if shortage := _shortage(core, lane.shapes):
         if first in task.companions:
             return f"{wanted}, with {shortage}; it has the reservation{expectation}"
@@ -117,7 +123,7 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
         return f"{wanted}: what is free is not on the same nodes, and the rest is held by {_holders(core, 'cores')}"
     if first and first not in task.companions and not scheduler.fits(lane):
         seconds = scheduler.expected(lane)
-        own = "with no estimate or earlier run" if seconds is None else f"at an expected {_time(seconds)}"
+        own = "with no estimate or earlier run" if seconds is None else f"at an expected {format_duration(seconds)}"
         reserved = f"what is free is reserved for {first.label}, which is ahead of it{expectation}"
         return f"{wanted}: {reserved}, and {own} it could delay that"
     return "is ready and would fit, but the policy has put other tasks first"
@@ -171,9 +177,3 @@ def _listed(names: Iterable[str]) -> str:
     if more := sum(1 for _ in rest):
         named.append(f"{more:,} more")
     return " and ".join(filter(None, [", ".join(named[:-1]), *named[-1:]]))
-
-
-def _time(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,5 +1,6 @@
 """Questions to the controller, and the life of a run and its nodes."""
 
+from math import inf
 from typing import Any
 
 from msgspec import Struct
@@ -159,6 +160,44 @@ class Probe(Message):
     """An agent sends this back."""
 
     serial: int
+
+
+class TimeLeft(Message):
+    """For how long tasks can still run, which is None while Slurm is asked, and for how long in a whole job."""
+
+    seconds: float | None
+    whole: float = inf
+
+
+class Signalled(Message):
+    """The script or a node has got SIGUSR1 or SIGTERM."""
+
+    name: str
+
+
+class Stop(Message):
+    """The run is out of time. `cause` completes "since"."""
+
+    cause: str
+    patience: float
+    """How long a task that cannot be told to stop gets to finish."""
+    seconds: float
+    """How long any task gets."""
+
+
+class Heeding(Message):
+    """These running functions have looked at `stopping`."""
+
+    tasks: list[int]
+
+
+class Stalled(Message):
+    """Only held-back work is left. The script sends it back if it waits, and so will submit nothing shorter."""
+
+    tasks: int
+    """How many there have been, which tells one stall from the next."""
+    seconds: float
+    """Until the job ends."""
 
 
 class Goodbye(Message):

@@ -41,6 +41,11 @@ class RestartPlan(Struct, frozen=True, array_like=True):
     grace: float
     progress: str | None
 
+    @property
+    def can_be_told(self) -> bool:
+        """Otherwise the program saves now and then by itself, and is simply ended."""
+        return bool(self.signal or self.stop_file)
+
 
 class Template(Struct, array_like=True, weakref=True):
     """All that tasks submitted from one spec have in common."""

@@ -66,3 +66,9 @@ class Failure(Message):
 
 CANCELLED = Failure("cancelled", "was cancelled")
 ENDED_WITH_THE_RUN = Failure("unavailable", "ended with the run")
+STOPPED = Failure("walltime", "was stopped before it had finished, since the run was out of time")
+STOPPED_ITSELF = Failure("walltime", "stopped early, since it saw that the run was out of time")
+
+
+def timed_out(seconds: float, node: str) -> Failure:
+    return Failure("timeout", f"ran past its timeout of {seconds:g} s on {node}")

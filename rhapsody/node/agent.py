@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from rhapsody import plugins
 from rhapsody.messages.allocation import Grant, Place, gpus_of
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import Probe
+from rhapsody.messages.control import Heeding, Probe, Signalled, Stop
 from rhapsody.messages.plugins import ReplicaRunner, Runner
 from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
 from rhapsody.messages.tasks import Kill, Outcome, Recall, Report, Run, Vacate, Vacated
@@ -15,9 +15,11 @@ from rhapsody.node import loop
 from rhapsody.node.daemons import GatewayDaemon, RayDaemon
 from rhapsody.node.guard import runtime_named
 from rhapsody.node.pool_hubs import PoolHubs
+from rhapsody.wire import flags
 
 EXIT_SECONDS = 30.0
 """How long a GPU waits for a killed process, which can be stuck in the driver for good."""
+_LOOK_SECONDS = 0.1
 
 
 class _IdleRunners:
@@ -116,6 +118,10 @@ class Agent:
         self._runners: dict[int, Runner] = {}
         self._tenancies: dict[Runner, _Tenancy] = {}
         self.replicas: dict[int, ReplicaRunner] = {}
+        self._stopping = False
+        self._signal: str | None = None
+        self._heeding: set[int] = set()
+        asyncio.get_running_loop().call_soon(self._watch_flags)
 
     def handle(self, command: Message) -> None:
         """A command about a lease or replica that is no longer here has crossed with the report of its end."""
@@ -142,10 +148,15 @@ class Agent:
             case Routes():
                 self._gateway.publish(command)
                 self.pools.publish(command)
+            case Stop():
+                self._stopping = True
+                flags.put(self.place.scratch, flags.STOPPING)
             case Probe():
                 self._tell(command)
 
     def report(self, runner: Runner, outcomes: list[Outcome], returned: list[int]) -> None:
+        if outcomes and outcomes[-1].failure:
+            self._look_for_signal()  # which may be the cause
         tenancy = self._tenancies[runner]
         tenancy.unreported -= len(outcomes) + len(returned)
         if not tenancy.unreported:
@@ -168,6 +179,18 @@ class Agent:
 
     async def start_ray(self) -> str:
         return await self.ray.start()
+
+    def _watch_flags(self) -> None:
+        asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._watch_flags)
+        self._look_for_signal()
+        if self._stopping and (news := set(flags.heeding(self.place.scratch)) - self._heeding):
+            self._heeding |= news
+            self._tell(Heeding(sorted(news)))
+
+    def _look_for_signal(self) -> None:
+        if (name := flags.job_signal(self.place.scratch)) and name != self._signal:
+            self._signal = name
+            self._tell(Signalled(name))
 
     def _engage(self, run: Run) -> Runner:
         flavour = _flavour(run)

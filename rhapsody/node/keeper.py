@@ -15,7 +15,11 @@ from typing import NoReturn
 from rhapsody.node import linux, shared_memory
 from rhapsody.node.heartbeat import SILENCE_SECONDS, Heartbeat
 from rhapsody.slurm.srun import NODE_STEP
+from rhapsody.wire import flags
 
+END = signal.SIGUSR2
+"""Ends a keeper or its child. SIGTERM and SIGUSR1 come from Slurm, and leave the run time to stop."""
+TERMINATED = "got SIGTERM"
 _LAST_WORDS_SECONDS = 8
 _staged: set[str] = set()
 """Outlasts the scratch folder, since a task that saw half of its data set might end with a wrong result."""
@@ -25,6 +29,7 @@ def keep(main: Callable[[Heartbeat], object], scratch: str, lifeline: int | None
     """Runs `main` in a child until it ends or falls silent, or `lifeline` ends. Tells what went wrong."""
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # for all that the child starts, Ray included
     os.mkdir(scratch, 0o700)
     beats, heart = os.pipe()
     if not (child := os.fork()):
@@ -79,7 +84,7 @@ def _remove_staged() -> None:
 def _run_child(main: Callable[[], object], scratch: str) -> NoReturn:
     keeper, code = os.getppid(), 1
     try:
-        linux.signal_on_parent_death(signal.SIGTERM)
+        linux.signal_on_parent_death(END)
         main()
         code = 0
     except BaseException:
@@ -95,7 +100,7 @@ def _run_child(main: Callable[[], object], scratch: str) -> NoReturn:
 def _watch(child: int, scratch: str, beats: int, lifeline: int | None) -> str:
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+    for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, END):
         signal.signal(signum, lambda *_: None)
     poller = select.poll()
     for fd in (signals, beats, lifeline):
@@ -103,22 +108,30 @@ def _watch(child: int, scratch: str, beats: int, lifeline: int | None) -> str:
             poller.register(fd, select.POLLIN)
     parent, deadline = os.getppid(), None
     # Counted in waits, not read off a clock, so that a suspended job or laptop wakes up with its run alive.
-    silent = 0
+    silent, terminated = 0, False
     while (status := _reap().get(child)) is None:
         ready = dict(poller.poll(1000))
-        told_to_end = signals in ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}
+        got = set(os.read(signals, 4096)) if signals in ready else set()
+        for signum in (signal.SIGTERM, signal.SIGUSR1):
+            if signum in got:
+                flags.put(scratch, flags.SIGNALLED + signum.name)
+        # In a step, SIGKILL follows at once if srun has got SIGTERM too.
+        terminated |= lifeline is not None and signal.SIGTERM in got
+        told_to_end = terminated or bool(got & {signal.SIGHUP, signal.SIGINT, END})
         silent = 0 if beats in ready and os.read(beats, 4096) else silent + (not ready)
         if lifeline in ready and not os.read(lifeline, 4096):
             poller.unregister(lifeline)
             told_to_end = True
         if (told_to_end or os.getppid() != parent) and deadline is None:
             _remove(scratch)
-            os.kill(child, signal.SIGTERM)
+            os.kill(child, END)
             deadline = time.monotonic() + _LAST_WORDS_SECONDS
         if silent > SILENCE_SECONDS:
             return f"was ended, since it gave no sign of life for {SILENCE_SECONDS} s"
         if deadline and time.monotonic() > deadline:
             return "did not end when it was told to"
+    if terminated:
+        return TERMINATED
     code = os.waitstatus_to_exitcode(status)
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}" if code else ""
 

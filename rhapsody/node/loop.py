@@ -2,15 +2,16 @@
 
 import asyncio
 import resource
-import signal
 from collections.abc import Coroutine
 from typing import Any
+
+from rhapsody.node.keeper import END
 
 _background: set[asyncio.Task[None]] = set()
 
 
 def until_ended() -> "asyncio.Future[str]":
-    """Done at SIGTERM or `end`. An error in any callback fails it, since going on could mean a silent hang."""
+    """Done at `END` or `end`. An error in any callback fails it, since going on could mean a silent hang."""
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[str] = loop.create_future()
 
@@ -19,7 +20,7 @@ def until_ended() -> "asyncio.Future[str]":
             ended.set_exception(details.get("exception") or RuntimeError(details["message"]))
 
     loop.set_exception_handler(on_error)
-    loop.add_signal_handler(signal.SIGTERM, end, ended, "it was told to end (SIGTERM)")
+    loop.add_signal_handler(END, end, ended, "it was told to end")
     # A worker takes several descriptors, and a node can have hundreds of workers.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -63,6 +63,9 @@ class Owner(Protocol):
     callbacks: Callbacks
     unretrieved: Unretrieved
 
+    def explain(self, failure: Failure) -> Failure:
+        """A service that is out of reach because the run is out of time is not at fault."""
+
     def forget_fits(self) -> None:
         """Services keep more than they did, so what fitted may no longer."""
 
@@ -181,7 +184,7 @@ class Caller:
     def _refuse(self, call: int, failure: Failure) -> None:
         if (future := self.pending.get(call)) and not future.done():
             future.input = b""
-            future.end_with(failure)
+            future.end_with(self._session.explain(failure) if self._session else failure)
         self.pending.pop(call, None)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -57,7 +58,7 @@ class ControllerProcess:
         self._keeper.wait()
 
     def end(self) -> None:
-        self._keeper.terminate()
+        self._keeper.send_signal(signal.SIGUSR2)  # the keeper's END
 
     def log_tail(self) -> str:
         from rhapsody.journal import segments

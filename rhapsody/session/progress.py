@@ -75,6 +75,13 @@ class Display:
         tasks["cancelled"] += sum(progress.tasks[state] for state in _UNFINISHED)
         self.say(f"{describe_tasks(tasks)}; {describe_use(progress)}; run directory {run_dir}")
 
+    def summarise_out_of_time(self, progress: Progress, cause: str, run_dir: Path) -> None:
+        self.clear()
+        finished = describe_tasks(progress.tasks | dict.fromkeys(_UNFINISHED, 0))
+        left = sum(progress.tasks[state] for state in _UNFINISHED)
+        ended = "" if finished == "no tasks" else f"{finished.partition(': ')[2]}, "
+        self.say(f"out of time, since {cause}: {ended}{left:,} unfinished. Run it again in {run_dir} to go on")
+
     def _draw(self, progress: Progress) -> None:
         from rich.console import Console, Group
         from rich.live import Live

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from operator import index
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from rhapsody.errors import SpecError
+from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.session import signals
 from rhapsody.session.process import ControllerProcess
 from rhapsody.session.run_dir import make_run_dir
 from rhapsody.slurm.job import refuse_copies
@@ -53,7 +54,9 @@ class Session(concurrent.futures.Executor):
             refuse_copies(os.environ)
         self.run_dir = make_run_dir(run_dir)
         self._process = ControllerProcess(self.run_dir, *size, pickled_policies)
+        self._signal = ""
         try:
+            signals.listen(self._on_signal)
             from rhapsody.client.snapshot import Snapshots
             from rhapsody.serving.caller import Caller
             from rhapsody.session.allocation import Allocation, Node
@@ -63,14 +66,21 @@ class Session(concurrent.futures.Executor):
             from rhapsody.submitting.templates import Templates
 
             self._tracker = SessionTracker(self.run_dir, self._process)
+            if self._signal:
+                self._tracker.on_signal(self._signal)
             welcome = self._tracker.welcome()
-        except BaseException:
+        except BaseException as error:
+            signals.stop_listening(self._on_signal)
             self._process.end()
             self._process.wait()
+            if self._signal and isinstance(error, RhapsodyError):
+                print(f"rhapsody: out of time, since the run got {self._signal} while it started", file=sys.stderr)
+                self._exit_out_of_time()
             raise
         nodes = (Node(node.name, len(node.cores), len(node.gpus), node.memory) for node in welcome.nodes)
         self.allocation = Allocation(tuple(nodes))
         self._caller = Caller(welcome.place, self._tracker)
+        self._tracker.has_calls = lambda: bool(self._caller.pending)
         # Dask reads this to know how many tasks to keep in flight.
         self._max_workers = sum(node.cores for node in self.allocation.nodes)
         self._templates = Templates(Snapshots(welcome.place.run_dir, welcome.place.node))
@@ -121,9 +131,9 @@ class Session(concurrent.futures.Executor):
             # Those that were sent ahead to a worker are cancelled only once it has given them back.
             self._tracker.cancel(self._tracker.pending.copy().values())
         if wait:
-            self._drain_and_close()
+            self._shut_down()
         else:
-            threading.Thread(target=self._drain_and_close, name="rhapsody shutdown").start()
+            threading.Thread(target=self._shut_down, name="rhapsody shutdown").start()
 
     def __enter__(self) -> Self:
         return self
@@ -132,11 +142,42 @@ class Session(concurrent.futures.Executor):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         """Waits for the tasks, or cancels them after an exception. Raises a failure that nobody retrieved."""
-        if kind is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._close(f"the script raised {kind.__name__}")
-            return
+        tracker = self._tracker
+        if kind is None or (isinstance(error, SystemExit) and not error.code):
+            self._drain_and_close()
+            if not tracker.out_of_time:
+                tracker.unretrieved.raise_first()
+                return
+        else:
+            try:
+                if tracker.stopping and getattr(error, "reason", None) == "walltime":
+                    tracker.link.join()  # a service call has failed early, and tasks are still saving
+            finally:
+                self._close(f"the script raised {kind.__name__}")
+        if tracker.out_of_time and not isinstance(error, KeyboardInterrupt):
+            self._exit_out_of_time()
+
+    def _on_signal(self, name: str) -> None:
+        self._signal = name
+        if hasattr(self, "_tracker"):
+            self._tracker.on_signal(name)
+
+    def _exit_out_of_time(self) -> NoReturn:
+        from rhapsody.session import leaving
+
+        if threading.current_thread() is not threading.main_thread():
+            leaving.fix_exit_code()
+        raise SystemExit(leaving.OUT_OF_TIME) from None
+
+    def _shut_down(self) -> None:
         self._drain_and_close()
-        self._tracker.unretrieved.raise_first()
+        self._fix_exit_code()
+
+    def _fix_exit_code(self) -> None:
+        if self._tracker.out_of_time and not hasattr(sys, "ps1"):
+            from rhapsody.session import leaving
+
+            leaving.fix_exit_code()
 
     def _drain_and_close(self) -> None:
         try:
@@ -164,11 +205,16 @@ class Session(concurrent.futures.Executor):
             if self._closed:
                 return
             self._closed = True
+            tracker.left.set()
             atexit.unregister(self._at_exit)
             open_sessions.remove(self)
             self._process.wait()
             self._caller.close()
             tracker.callbacks.close()
+            signals.stop_listening(self._on_signal)
+            if tracker.ended and tracker.out_of_time:
+                tracker.display.summarise_out_of_time(tracker.ended.progress, tracker.ended.cause, self.run_dir)
+                return
             if tracker.ended:
                 tracker.display.summarise(tracker.ended.progress, self.run_dir)
             if tracker.trouble:
@@ -178,11 +224,13 @@ class Session(concurrent.futures.Executor):
         if not self._tracker.link.forked:
             if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
                 self._close("the script raised an exception")
+                self._fix_exit_code()
                 return
             if waiting := len(self._tracker.pending):
                 self._tracker.display.say(f"waiting for {count(waiting, 'task')} before the script exits")
             self.shutdown()
-            self._tracker.unretrieved.raise_first()  # printed, though too late to change the exit code
+            if not self._tracker.out_of_time:
+                self._tracker.unretrieved.raise_first()  # printed, though too late to change the exit code
 
 
 def _checked_size(cores: object, gpus: object, memory: object) -> tuple[int | None, int | None, int | None]:

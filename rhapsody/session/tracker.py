@@ -1,6 +1,10 @@
 """What the controller tells the script."""
 
+import _thread
+import sys
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from rhapsody.client import failures
@@ -11,10 +15,14 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.records import Progress, RunEnded
 from rhapsody.messages.services import ServiceFailed
 from rhapsody.messages.tasks import Settled
-from rhapsody.messages.values import Failure
+from rhapsody.messages.values import STOPPED, Failure
 from rhapsody.session.process import ControllerProcess
 from rhapsody.session.progress import Display
 from rhapsody.submitting.tracker import Tracker, pack
+
+_LOOKS = 3
+_LEAST_SCRIPT_SECONDS, _MOST_SCRIPT_SECONDS = 0.5, 3.0
+"""How long a script has, after a run that was out of time, before it is interrupted."""
 
 
 class SessionTracker(Tracker):
@@ -22,7 +30,12 @@ class SessionTracker(Tracker):
         super().__init__(str(run_dir))
         self.display = Display()
         self.ended: RunEnded | None = None
-        self.leaving = False
+        self.leaving = self.stopping = False
+        self.left = threading.Event()
+        """The script has closed the session."""
+        self.has_calls: Callable[[], bool] = bool
+        self._must_leave_by = 0.0
+        self._stalls: list[int] = []
         self._process = process
         self._welcome: control.Welcome | None = None
         self._answered = threading.Event()
@@ -42,6 +55,36 @@ class SessionTracker(Tracker):
         self.place = self._welcome.place
         return self._welcome
 
+    @property
+    def out_of_time(self) -> bool:
+        return bool(self.ended and self.ended.out_of_time)
+
+    def on_signal(self, name: str) -> None:
+        """On a thread, since a handler may have interrupted the link's own code."""
+        self.stopping = True
+        _thread.start_new_thread(self.link.post, (control.Signalled(name),))
+
+    def explain(self, failure: Failure) -> Failure:
+        return STOPPED if self.stopping and failure.reason == "unavailable" else failure
+
+    def _on_stalled(self, stall: control.Stalled) -> None:
+        """A thread that a result has just woken still looks as if it waited, so one look is not enough."""
+        from rhapsody.session.waiting import is_waiting
+
+        waits = not self.has_calls() and is_waiting(self, stall.seconds)
+        self._stalls = [*self._stalls[1 - _LOOKS :], stall.tasks] if waits else []
+        if self._stalls == [stall.tasks] * _LOOKS:
+            self.link.post(stall)
+
+    def _on_out_of_time(self, cause: str) -> None:
+        from rhapsody.session import leaving
+
+        self.trouble = Failure("walltime", f"the run is out of time, since {cause}")
+        leaving.hide_tracebacks()
+        if not hasattr(sys, "ps1"):
+            seconds = min(max(self._must_leave_by - time.monotonic(), _LEAST_SCRIPT_SECONDS), _MOST_SCRIPT_SECONDS)
+            leaving.exit_unless(self.left, seconds)
+
     def _on_message(self, message: Message) -> None:
         match message:
             case Settled():
@@ -60,14 +103,20 @@ class SessionTracker(Tracker):
                 self._answered.set()
             case control.Aborted():
                 self.trouble = message.failure
+            case control.Stop():
+                self.stopping, self._must_leave_by = True, time.monotonic() + (message.seconds or _MOST_SCRIPT_SECONDS)
+            case control.Stalled():
+                self._on_stalled(message)
             case RunEnded():
                 self.ended = message
 
     def _on_close(self) -> None:
         self.display.clear()
-        if self.trouble is None and not (self.leaving and self.ended):
+        if self.ended and self.ended.out_of_time:
+            self._on_out_of_time(self.ended.cause)
+        elif self.trouble is None and not (self.leaving and self.ended):
             self.trouble = Failure("shutdown", self.ended.cause if self.ended else "the controller has died")
-        if self.trouble:
+        if self.trouble and not self.out_of_time:
             self._process.wait()
             self.trouble.detail = self._process.log_tail()
         self.end_pending()

@@ -67,6 +67,8 @@ class Task(Resources, Environment):
             raise ValueError("cores: a task needs at least 1. Only a service may take 0")
         if self.runtime == "torch" and (not self.ranks or self.mpi):
             raise ValueError("runtime='torch' needs ranks, and takes no mpi, since it starts them itself")
+        if self.restart and self.function:
+            raise ValueError("restart is for a command or shell task. A function looks at rh.context().stopping")
         if self.files and not self.sandbox:
             raise ValueError("files are written to the task's own folder, so they need sandbox=True")
         if self.sandbox:

@@ -46,5 +46,11 @@ def format_size(size: int) -> str:
     return f"{size / 1024**power:.4g} {_PREFIXES[power - 1]}iB" if power else f"{size} B"
 
 
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 def count(amount: float, noun: str) -> str:
     return f"{amount:,.10g} {noun}{'' if amount == 1 else 's'}"

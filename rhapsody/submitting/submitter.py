@@ -71,7 +71,8 @@ class Submitter:
     def check_open(self) -> None:
         tracker = self.tracker
         if trouble := tracker.trouble:
-            raise TaskFailed(f"the run has ended: {trouble.message}\n{trouble.detail}".strip(), "shutdown")
+            reason = "walltime" if trouble.reason == "walltime" else "shutdown"
+            raise TaskFailed(f"the run has ended: {trouble.message}\n{trouble.detail}".strip(), reason)
         if self._refusal or tracker.link.forked:
             raise ShutDown(self._refusal or "cannot schedule new futures from a forked process")
 

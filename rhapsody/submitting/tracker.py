@@ -131,7 +131,10 @@ class Tracker:
                 _, future = self.pending.popitem()
                 if future.done() or future.cause:  # with a cause, its exception is being loaded
                     continue
-                if self.trouble:
+                if self.trouble and self.trouble.reason == "walltime":
+                    future.cause = f"did not finish: {self.trouble.message}"
+                    future.fail(TaskFailed(f"{future.subject()} {future.cause}", "walltime"), origin=0)
+                elif self.trouble:
                     future.cause = f"ended with the run: {self.trouble.message}"
                     text = f"{future.subject()} {future.cause}\n{self.trouble.detail}"
                     future.fail(TaskFailed(text.strip(), "shutdown"), origin=0)

@@ -67,6 +67,11 @@ class Channel:
         if not self.closed and self._loop.remove_reader(self._socket):
             self._loop.call_later(seconds, self._resume)
 
+    def hang_up(self) -> None:
+        """Sends nothing more, and still reads."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
     def close(self, linger: float = 0) -> None:
         """Blocks for up to `linger` seconds to send what is left."""
         if self.closed:

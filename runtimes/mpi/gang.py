@@ -221,11 +221,15 @@ class Gang(PreparingRunner):
 
 
 def _failed(queue: deque[Outcome | Quiet]) -> Outcome | None:
-    return first if queue and isinstance(first := queue[0], Outcome) and first.failure else None
+    """A rank that has stopped early has not failed, and its peers must get their time to save."""
+    first = queue[0] if queue else None
+    return first if isinstance(first, Outcome) and first.failure and first.failure.reason != "walltime" else None
 
 
 def _merged(by_rank: list[Outcome | Quiet]) -> Outcome:
     outcomes = [told.outcome if isinstance(told, Quiet) else told for told in by_rank]
     values = [outcome.value for outcome in outcomes if isinstance(outcome.value, bytes | Stored)]
     start, end = min(outcome.start for outcome in outcomes), max(outcome.end for outcome in outcomes)
+    if stopped := next((outcome for outcome in outcomes if outcome.failure), None):
+        return replace(stopped, start=start, end=end)
     return replace(outcomes[0], start=start, end=end, value=ByRank(values))

@@ -8,11 +8,13 @@ import fcntl
 import marshal
 import os
 import sys
+import time
 import zlib
 from contextlib import suppress
 
 import rhapsody
 from rhapsody.node import oom, shared_memory
+from rhapsody.wire import flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,9 +24,12 @@ else:
     import _signal as signal
 
 TABLE = "RHAPSODY_RANKS"
+STOP_ORDER = "RHAPSODY_STOP"
+"""For a program with a `Restart`: the signal that stops it, or 0, and its timeout."""
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_AWAITED = (signal.SIGCHLD, signal.SIGIO)
+_AWAITED = (signal.SIGCHLD, signal.SIGIO, signal.SIGUSR1)
+_LOOK_SECONDS = 0.1
 
 Row = tuple[str, tuple[int, ...], dict[str, str | None]]
 """A rank's node, affinity and variables, of which those that are None are removed."""
@@ -95,6 +100,9 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     env = {name: value for name, value in {**os.environ, **variables, **own}.items() if name and value is not None}
     os.environ["PATH"] = env.get("PATH", os.defpath)  # where posix_spawnp looks
     kills = oom.kills()
+    signum, _, timeout = env.pop(STOP_ORDER, "0").partition(" ")
+    # Slurm's warning goes to every process of a step, and must not kill a program that is stopped in another way.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN if timeout and int(signum) != signal.SIGUSR1 else signal.SIG_DFL)
     # Blocked before the program starts, so that we miss neither its end nor its first shared memory.
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     with suppress(OSError):
@@ -105,14 +113,24 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
         program = os.posix_spawnp(argv[0], argv, env, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     except OSError as error:
         _fail(rank, node, f"could not start: {error}", 127)
-    if code := _wait(program, scratch):
+    if code := _wait(program, scratch, int(signum), time.monotonic() + float(timeout or "inf")):
         why = oom.EXPLANATION if oom.explains(code, kills, scratch) else ""
         _fail(rank, node, f"ended with {code}{why}", code if code > 0 else 128 - code)
     os._exit(0)
 
 
-def _wait(program: int, scratch: str) -> int:
+def _wait(program: int, scratch: str, stop_signal: int, deadline: float) -> int:
     while not (ended := os.waitpid(program, os.WNOHANG))[0]:
-        if signal.sigwait(_AWAITED) == signal.SIGIO:
+        got = signal.sigtimedwait(_AWAITED, _LOOK_SECONDS) if stop_signal else signal.sigwaitinfo(_AWAITED)
+        if got and got.si_signo == signal.SIGIO:
             shared_memory.note(scratch, program)
+        elif got and got.si_signo == signal.SIGUSR1:
+            flags.put(scratch, flags.SIGNALLED + "SIGUSR1")
+        if stop_signal and (flags.is_up(scratch, flags.STOPPING) or time.monotonic() > deadline):
+            from rhapsody.node.programs import signal_programs
+
+            signal_programs(os.getpid(), stop_signal)
+            stop_signal = 0
+    if signal.SIGUSR1 in signal.sigpending():
+        flags.put(scratch, flags.SIGNALLED + "SIGUSR1")
     return os.waitstatus_to_exitcode(ended[1])

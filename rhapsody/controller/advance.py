@@ -1,0 +1,34 @@
+"""Whether a run has got anywhere, which is what makes another job worth its while."""
+
+import time
+
+from rhapsody.messages.tasks import Outcome, RestartPlan, Run
+from rhapsody.messages.values import STOPPED_ITSELF
+from rhapsody.node.restart_files import newest_match, progress_size
+
+
+class Advance:
+    def __init__(self) -> None:
+        self.is_certain = False
+        self._restartable: dict[int, tuple[RestartPlan, str, float, int]] = {}
+        """Each task's plan and folder, when it first started in this run, and the size of its progress file then."""
+
+    def on_run(self, run: Run) -> None:
+        plan = run.template.restart
+        for attempt in run.attempts:
+            if plan and attempt.task not in self._restartable:
+                folder = attempt.sandbox or run.template.workdir
+                size = 0 if attempt.sandbox and attempt.afresh else progress_size(plan, folder)
+                self._restartable[attempt.task] = (plan, folder, time.time(), size)
+
+    def on_outcomes(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            failure = outcome.failure
+            if outcome.attempt and (failure is None or failure.message.startswith(STOPPED_ITSELF.message)):
+                self.is_certain = True
+
+    def was_made(self) -> bool:
+        return self.is_certain or any(
+            newest_match(plan, folder, began) or progress_size(plan, folder) > size
+            for plan, folder, began, size in self._restartable.values()
+        )

@@ -1,0 +1,53 @@
+"""Whether the script can do nothing more until a task ends.
+
+It is read off the threads' stacks, and only when the run has stalled, so that waiting itself costs nothing extra.
+"""
+
+import concurrent.futures
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from rhapsody.client.futures import Future
+from rhapsody.submitting.tracker import Tracker
+
+_WAITS = (Future._wait.__code__, concurrent.futures.wait.__code__, concurrent.futures.as_completed.__code__)
+_IDLE = {("threading", "join"), ("threading", "_shutdown"), ("concurrent.futures.thread", "_python_exit")}
+
+
+def is_waiting(tracker: Tracker, seconds: float) -> bool:
+    """Some thread waits for tasks for at least `seconds`, and no other that the script would wait for is at work."""
+    frames, waits = sys._current_frames(), False
+    callbacks = tracker.callbacks
+    for thread in threading.enumerate():
+        if (top := frames.get(thread.ident or 0)) is None:
+            continue
+        stack = [frame for frame, _ in traceback.walk_stack(top)]
+        if any(_outlasts(frame, seconds) for frame in stack if frame.f_code in _WAITS):
+            waits = True
+        elif _name(top) == ("selectors", "select") and _outlasts(top, seconds) and not thread.daemon:
+            waits = waits or any(future._hooks for future in tracker.pending.copy().values())
+        elif thread is callbacks.thread:
+            if callbacks.finished < callbacks.queued:
+                return False
+        elif not (thread.daemon or _is_idle(stack, seconds)):
+            return False
+    return waits
+
+
+def _outlasts(frame: FrameType, seconds: float) -> bool:
+    timeout = frame.f_locals.get("timeout")
+    return timeout is None or timeout < 0 or bool(timeout >= seconds)
+
+
+def _is_idle(stack: list[FrameType], seconds: float) -> bool:
+    if _name(stack[0]) == ("concurrent.futures.thread", "_worker"):
+        return True
+    return any(_name(frame) in _IDLE and _outlasts(frame, seconds) for frame in stack) or any(
+        frame.f_code is concurrent.futures.Future.result.__code__ and _outlasts(frame, seconds) for frame in stack
+    )
+
+
+def _name(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name

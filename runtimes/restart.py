@@ -1,0 +1,83 @@
+"""An attempt of a program that has a `Restart`: how it goes on, and how it is told to stop."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.tasks import Attempt, RestartPlan, Run
+from rhapsody.messages.values import STOPPED, Exited, Failure, timed_out
+from rhapsody.node.programs import signal_programs
+from rhapsody.node.restart_files import newest_match
+from rhapsody.runtimes.commands import run_command
+from rhapsody.runtimes.mpi import rank
+from rhapsody.wire import flags
+
+_LOOK_SECONDS = 0.05
+
+
+def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: Place) -> Exited | Failure:
+    template, plan, folder = run.template, run.template.restart, os.getcwd()
+    assert plan
+    if flags.is_up(place.scratch, flags.STOPPING):
+        return STOPPED
+    if plan.stop_file:
+        Path(plan.stop_file).unlink(missing_ok=True)
+    if match := newest_match(plan, folder, attempt.since):
+        args = [*args, *(word.replace("{file}", match) for word in plan.args)]
+    if not plan.can_be_told:
+        return run_command(run, args, place)
+    if template.shape.ranks:
+        order = (rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
+        run = replace(run, template=replace(template, env=(*template.env, order)))
+    stopper = _Stopper(run, plan, folder, place)
+    stopper.start()
+    try:
+        result = run_command(run, args, place)
+    finally:
+        stopper.ended.set()
+        stopper.join()
+    if verdict := stopper.verdict():
+        return verdict
+    if isinstance(result, Exited) and plan.stop_file and os.path.exists(plan.stop_file):
+        return Failure("exit", f"has not finished: something else created its stop file {plan.stop_file!r} in {folder}")
+    return result
+
+
+class _Stopper(threading.Thread):
+    def __init__(self, run: Run, plan: RestartPlan, folder: str, place: Place) -> None:
+        super().__init__(name="rhapsody stopper", daemon=True)
+        self.ended = threading.Event()
+        self._template, self._plan, self._folder, self._place = run.template, plan, folder, place
+        self._began = time.monotonic()
+
+    def verdict(self) -> Failure | None:
+        """Why the program is to stop. However it then exits, it has not finished."""
+        timeout = self._template.timeout
+        if flags.is_up(self._place.scratch, flags.STOPPING):
+            return STOPPED
+        if timeout and time.monotonic() - self._began >= timeout:
+            return timed_out(timeout, self._place.node)
+        return None
+
+    def run(self) -> None:
+        while not self.ended.wait(_LOOK_SECONDS):
+            if self.verdict():
+                self._tell()
+                return
+
+    def _tell(self) -> None:
+        if self._plan.stop_file:
+            path = Path(self._folder, self._plan.stop_file)
+            with suppress(OSError):  # it is then ended after its grace
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch()
+        # A launcher would turn some signals into SIGKILL, so each rank's wrapper sends its own.
+        if self._plan.signal and not self._template.shape.ranks:
+            signal_programs(os.getpid(), self._plan.signal)
