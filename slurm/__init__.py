@@ -1,1 +1,1 @@
-"""Reading a Slurm job, and the command lines that start steps in it."""
+"""Reading a Slurm job, the command lines that start steps in it, site profiles and batch scripts."""

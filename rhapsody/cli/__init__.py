@@ -75,6 +75,52 @@ def run(
 
 
 @app.command()
+def sbatch(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A workflow file, or a script that opens a Session.")],
+    time: Annotated[str, typer.Option(metavar="T", help="Each job's limit, as 2h or 2:00:00. A number is minutes.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARG...]", help="The script's own.")] = None,
+    site: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            envvar="RHAPSODY_SITE",
+            help="generic, frontier, perlmutter, lumi, leonardo, isambard-ai, or the path of your own profile.",
+        ),
+    ] = "generic",
+    nodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many nodes.")] = 1,
+    max_jobs: Annotated[
+        int, typer.Option(min=1, max=10_000, metavar="K", help="Go on in a next job when time runs out, up to K jobs.")
+    ] = 1,
+    submit: Annotated[bool, typer.Option("--submit", help="Submit the script instead of printing it.")] = False,
+    account: Annotated[str | None, typer.Option(metavar="NAME", envvar="SBATCH_ACCOUNT", help="Who pays.")] = None,
+    partition: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the profile's.")] = None,
+    qos: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the profile's.")] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="One more #SBATCH line, as --option=--mail-type=END.")
+    ] = None,
+    run_dir: Annotated[Path | None, typer.Option(help="Where to keep the run. One that was used resumes.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Replay nothing from before the first job.")] = False,
+) -> None:
+    """Print a batch script that runs a workflow file or a script, or submit it."""
+    from rhapsody.cli.sbatch import write_job
+
+    with _bad_input_exits_2():
+        write_job(
+            file,
+            arguments or [],
+            site=site,
+            nodes=nodes,
+            limit=time,
+            max_jobs=max_jobs,
+            queue={"account": account, "partition": partition, "qos": qos},
+            options=option or [],
+            run_dir=run_dir,
+            fresh=fresh,
+            submits=submit,
+        )
+
+
+@app.command()
 def doctor(
     run_dir: Annotated[Path | None, typer.Option(help="Where your runs will be kept.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

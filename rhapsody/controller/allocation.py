@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import json
 
-from rhapsody.errors import RhapsodyError
-from rhapsody.messages.allocation import NodeInfo, Place
+from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.messages.allocation import NodeInfo, Place, Site
 from rhapsody.messages.control import Join, Launch
 from rhapsody.node import machine
 from rhapsody.node.child import Child, python
@@ -20,6 +21,9 @@ from rhapsody.node.daemons import RayDaemon, own_address
 from rhapsody.slurm import srun
 from rhapsody.slurm.job import ask_gpus, read_job
 from rhapsody.specs.units import count
+
+if TYPE_CHECKING:
+    from rhapsody.slurm.profile import Profile
 
 JOIN_SECONDS = 600
 LARGE_CORES = 256
@@ -30,6 +34,7 @@ class Allocation:
     def __init__(self, launch: Launch) -> None:
         self.notices: list[str] = []
         self.nodes: dict[str, NodeInfo] = {}
+        self._profile = _site_profile()
         self._job = job = read_job(os.environ)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
         if job and launch.cores:
@@ -48,7 +53,8 @@ class Allocation:
                     f"{job.cpus[name]} CPUs, so only those are used. Start it without srun or taskset"
                 )
         gpus = None if job is None else ask_gpus(job) if self.others else {name: len(found.gpus)}
-        self.place = Place(launch.run_dir, launch.scratch, name, name, gpus)
+        site = self._profile.site if self._profile else Site()
+        self.place = Place(launch.run_dir, launch.scratch, name, name, gpus, site)
         self.ray = RayDaemon(self.place, own_address(self.others[0])) if self.others else RayDaemon(self.place)
         self._joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -64,6 +70,8 @@ class Allocation:
             except TimeoutError:
                 late = ", ".join(node for node in self.others if node not in self.nodes)
                 raise RhapsodyError(f"{late} did not come up within {JOIN_SECONDS} s") from None
+        if self._job and self._profile:
+            self._hold_against(self._profile)
         head = self.nodes.get(self.place.head)
         if head and len(head.cores) > 2 and sum(len(node.cores) for node in self.nodes.values()) > LARGE_CORES:
             self.nodes[head.name] = machine.without_first_cores(head, 2)
@@ -73,6 +81,17 @@ class Allocation:
         self.nodes[node.name] = node
         if all(name in self.nodes for name in self.others) and not self._joined.done():
             self._joined.set_result(None)
+
+    def _hold_against(self, profile: "Profile") -> None:
+        self.nodes = {name: machine.with_binding(node, profile.binding) for name, node in self.nodes.items()}
+        for node in self.nodes.values():
+            if len(node.cores) < profile.cores or len(node.gpus) < profile.gpus:
+                expected = [count(n, noun) for n, noun in ((profile.cores, "core"), (profile.gpus, "GPU")) if n]
+                self.notices.append(
+                    f"the job has {count(len(node.cores), 'core')} and {count(len(node.gpus), 'GPU')} of {node.name}, "
+                    f"but a node of {profile.site.name} has {' and '.join(expected)}. Check the #SBATCH lines"
+                )
+                return
 
     def _start_step(self, nodes: list[str], gpus: int, join: Join, on_node_ended: Callable[[str, str], None]) -> None:
         def ended(node: str, cause: str) -> None:
@@ -103,3 +122,14 @@ class Allocation:
         with suppress(BrokenPipeError):
             step.stdin.write(json.encode(join) + b"\n")
             step.stdin.flush()
+
+
+def _site_profile() -> "Profile | None":
+    if not (site := os.environ.get("RHAPSODY_SITE")):
+        return None
+    from rhapsody.slurm.profile import load_profile
+
+    try:
+        return load_profile(site)
+    except SpecError as error:
+        raise SpecError(f"RHAPSODY_SITE: {error}") from None

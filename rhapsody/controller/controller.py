@@ -33,6 +33,7 @@ from rhapsody.messages.values import Failure
 from rhapsody.node import enforce, keeper, loop
 from rhapsody.node.agent import Agent
 from rhapsody.node.heartbeat import Heartbeat
+from rhapsody.slurm.chain import tell_of_progress
 from rhapsody.wire import flags, sockets
 from rhapsody.wire.channel import Channel, Listener
 
@@ -160,6 +161,8 @@ class Controller:
             ended = records.RunEnded(progress, cause, self._out_of_time, self._advance.was_made())
             self._recorder.record(ended)
             self._recorder.close()
+            if ended.advanced:
+                tell_of_progress()
             self._script.send(ended)
 
     def _on_messages(self, channel: Channel, messages: list[Message]) -> None:

@@ -40,6 +40,14 @@ def without_first_cores(node: NodeInfo, count: int) -> NodeInfo:
     return replace(node, cores=node.cores[count:], gpu_cores=gpu_cores)
 
 
+def with_binding(node: NodeInfo, binding: tuple[range, ...]) -> NodeInfo:
+    """Takes a site's word on which CPUs are nearest to each GPU. Only a whole node has the site's GPU numbers."""
+    if not binding or sorted(node.gpus) != sorted(map(str, range(len(binding)))):
+        return node
+    near = (tuple(i for i, threads in enumerate(node.cores) if threads[0] in binding[int(gpu)]) for gpu in node.gpus)
+    return replace(node, gpu_cores=tuple(near))
+
+
 def physical_cores(cpus: set[int]) -> Cores:
     cores: dict[str, list[int]] = {}
     for cpu in sorted(cpus):
