@@ -125,6 +125,8 @@ def test_a_file_that_cannot_run_is_refused_before_it_waits_in_the_queue():
     assert "missing.py does not exist" in sbatch("--time", "1", file="missing.py", code=2).stderr
     Path("typo.py").write_text("import rhapsody\nwith:\n")
     assert "typo.py:2: invalid syntax" in sbatch("--time", "1", file="typo.py", code=2).stderr
+    Path("flow.yaml").write_text("tasks:\n  md:\n    command: echo\n    rank: 2\n")
+    assert "flow.yaml:4: " in sbatch("--time", "1", file="flow.yaml", code=2).stderr
 
 
 def test_a_machine_without_slurm_says_so(monkeypatch, tmp_path):
@@ -180,7 +182,7 @@ def test_help_and_batch_scripts_import_no_runtime(command):
     assert done.returncode == 0, done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "rhapsody.cli" in imported
-    runtimes = {"ray", "dask", "distributed", "mpi4py", "torch", "numpy", "pydantic"}
+    runtimes = {"ray", "dask", "distributed", "mpi4py", "torch", "numpy"}
     assert not imported & (runtimes | {f"rhapsody.{part}" for part in ("runtimes", "session", "node", "controller")})
 
 

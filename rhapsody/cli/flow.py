@@ -4,15 +4,20 @@ import sys
 from pathlib import Path
 
 from rhapsody.errors import SpecError
-from rhapsody.workflow import load
+from rhapsody.workflow import Workflow, load
 
 
-def run_flow(file: Path, arguments: list[str], dry_run: bool) -> int:
+def read_flow(file: Path, arguments: list[str]) -> Workflow:
     if arguments:
         raise SpecError(f"a workflow file takes no arguments, but got {arguments[0]!r}. Put values in its for_each")
     workflow = load(file)
     for note in workflow.notes:
         print(f"rhapsody: {note}", file=sys.stderr)
+    return workflow
+
+
+def run_flow(file: Path, arguments: list[str], dry_run: bool) -> int:
+    workflow = read_flow(file, arguments)
     if dry_run:
         from rhapsody.workflow.preview import preview
 

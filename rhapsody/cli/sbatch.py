@@ -71,6 +71,9 @@ def _check_file(file: Path, arguments: list[str]) -> None:
     if not file.is_file():
         raise SpecError(f"{file} {'is not a file' if file.exists() else 'does not exist'}")
     if file.suffix.lower() in (".yaml", ".yml"):
+        from rhapsody.cli.flow import read_flow
+
+        read_flow(file, arguments)
         return
     try:
         compile(file.read_bytes(), file, "exec", dont_inherit=True)
