@@ -77,6 +77,18 @@ class Allocation:
             self.nodes[head.name] = machine.without_first_cores(head, 2)
         return [self.nodes[name] for name in (self._job.cpus if self._job else self.nodes)]
 
+    def steps_for_tasks(self) -> int | None:
+        """The site's cap, less the steps that hold the other nodes' agents."""
+        most, gpus = self.place.site.max_steps, self.place.slurm_gpus
+        if most is None or gpus is None:
+            return None
+        if most <= (own := len({gpus[node] for node in self.others})):
+            raise SpecError(
+                f"the site's max_steps is {most}, and the job's other nodes need {count(own, 'step')}, "
+                "which leaves none for tasks. Raise it"
+            )
+        return most - own
+
     def on_node_up(self, node: NodeInfo) -> None:
         self.nodes[node.name] = node
         if all(name in self.nodes for name in self.others) and not self._joined.done():

@@ -24,6 +24,7 @@ from rhapsody.controller.clock import Clock
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.parents import Parents
 from rhapsody.controller.recorder import Recorder
+from rhapsody.controller.warm_steps import WarmSteps
 from rhapsody.core.core import Core
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.messages import control, records, services, tasks
@@ -92,7 +93,10 @@ class Controller:
         self._agents = Agents(place.head, Agent(place, cores, allocation.ray, self._on_event).handle, self._post)
         Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_messages, self._on_close))
         nodes = await allocation.bring_up(self._on_node_ended)
-        self._core = Core(nodes, _order_policy(self._launch), time.monotonic())
+        most_steps = allocation.steps_for_tasks()
+        self._core = Core(nodes, _order_policy(self._launch), time.monotonic(), most_steps)
+        if most_steps:
+            self._agents.handovers.warm_steps = WarmSteps(self._core.leases.steps, most_steps)
         open_mailbox(place, began := time.time())
         self._recorder.record(records.RunStarted(began, self._launch.script, nodes))
         self._round()

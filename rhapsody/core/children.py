@@ -148,9 +148,13 @@ class Children:
             return
         children = (child for parent in self.lenders.values() for child in parent.children.values())
         ready = [child for child in children if not (child.is_out or child.blockers or self._is_held_back(child))]
-        stuck = [child for child in ready if child.template.pool or not self._ledger.place_all(child.demand, True)]
+        stuck = [child for child in ready if not self._has_room(child)]
         if stuck and len(stuck) == len(ready):
             child = max(stuck, key=lambda child: (child.depth, child.turn))
+            if not (steps := self._leases.steps).allow(child.demand):
+                cause = f"can never start: {steps.describe()}, held by tasks that wait for their child tasks"
+                self._tasks.drop(child, Failure("deadlock", cause))
+                return
             holders = [
                 parent
                 for parent in self.lenders.values()
@@ -158,6 +162,11 @@ class Children:
             ]
             if holders:
                 self._tasks.drop(child, _deadlock(child.demand, holders))
+
+    def _has_room(self, child: TaskState) -> bool:
+        if child.template.pool or not self._leases.steps.allow(child.demand):
+            return False
+        return bool(self._ledger.place_all(child.demand, True))
 
     def _is_held_back(self, child: TaskState) -> bool:
         if child.companions[0].held:

@@ -27,10 +27,12 @@ from rhapsody.messages.values import CANCELLED, Failure
 
 
 class Core:
-    def __init__(self, nodes: list[NodeInfo], policy: SchedulingPolicy, now: float) -> None:
+    def __init__(
+        self, nodes: list[NodeInfo], policy: SchedulingPolicy, now: float, most_steps: int | None = None
+    ) -> None:
         self.ledger = ledger = Ledger(nodes)
         self.tasks = tasks = Tasks()
-        self.leases = leases = Leases(ledger)
+        self.leases = leases = Leases(ledger, most_steps)
         self.scheduler = Scheduler(ledger, Capacity(nodes), tasks, leases, policy)
         self.supervisor = Supervisor(ledger)
         self.pools = Pools(self.supervisor, tasks, leases)
@@ -205,7 +207,9 @@ class Core:
         return parent, refusal or (None if event.template.pool else self.children.refusal(parent, rank, demand))
 
     def _refusal(self, demand: Demand, pool: str | None) -> Failure | None:
-        return self.pools.refusal(pool, *demand) if pool else self.scheduler.capacity.refusal(*demand)
+        if pool:
+            return self.pools.refusal(pool, *demand)
+        return self.scheduler.capacity.refusal(*demand) or self.leases.steps.refusal(demand)
 
     def _task_refusal(self, task: TaskState) -> Failure | None:
         return self._refusal(task.demand, task.template.pool)
@@ -250,7 +254,8 @@ class Core:
             plan = self.supervisor.missing[0][0].plan
             return f"service {plan.name!r} waits for {describe(plan.shape)}"
         if (lane := self.scheduler.first) and lane.tasks:
-            return f"{lane.first.label} waits for {describe_all(lane.shapes)}"
+            wanted = describe_all(lane.shapes) if self.leases.steps.allow(lane.shapes) else "a Slurm step"
+            return f"{lane.first.label} waits for {wanted}"
         for pool, queues in self.tasks.ready_in_pools.items():
             if queues.lanes:
                 return f"tasks wait for pool {pool!r}"

@@ -8,6 +8,7 @@ from itertools import count
 from rhapsody.core.habits import Habit, Habits
 from rhapsody.core.ledger import Ledger
 from rhapsody.core.states import TaskState
+from rhapsody.core.steps import Steps
 from rhapsody.messages.allocation import GPU_UNITS, Grant, Shape
 from rhapsody.messages.tasks import Attempt, Recall, Run, Template
 
@@ -75,7 +76,7 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, most_steps: int | None = None) -> None:
         self.by_id: dict[int, Lease] = {}
         self.by_node: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
         self.hungry: dict[tuple[Shape, str], dict[int, Lease]] = {}
@@ -85,6 +86,7 @@ class Leases:
         self.emptied: Lease | None = None
         """That of the last task, if it was quick, no other was left, and nothing has happened since."""
         self.habits = Habits()
+        self.steps = Steps(most_steps)
         self._ledger = ledger
         self._ids = count(1)
 
@@ -96,6 +98,8 @@ class Leases:
         lease.share = len(held) * max(shape.cores / self._ledger.cores, self._gpu_share(shape))
         lease.habit.hold(lease.share, now)
         self.by_id[lease.id] = lease
+        if shape.ranks:
+            self.steps.holders[lease.id] = lease
         for slot in grant:
             self.by_node[slot.node][lease.id] = lease
         return lease
@@ -133,6 +137,7 @@ class Leases:
     def close(self, lease: Lease, now: float) -> None:
         self.update(lease)
         del self.by_id[lease.id], self.changed[lease.id]
+        self.steps.holders.pop(lease.id, None)
         for slot in lease.grant:
             self.by_node[slot.node].pop(lease.id, None)
         lease.habit.hold(-lease.share, now)

@@ -34,7 +34,10 @@ class Scheduler:
 
     def ready(self) -> list[ReadyTask]:
         lanes = self._tasks.ready.firsts()
-        return [lane for lane in lanes if not self.is_crowded(lane)] if self.waiting_parents else [*lanes]
+        if not self.waiting_parents:
+            return [*lanes]
+        # To reserve for a task that waits for a parent's step would keep that parent's children from their cores.
+        return [lane for lane in lanes if not (self.is_crowded(lane) or self._leases.steps.await_a_parent(lane.shapes))]
 
     def fitting(self) -> list[ReadyTask]:
         found: list[ReadyTask] = []
@@ -127,6 +130,8 @@ class Scheduler:
         return expected is not None and self.now + expected <= self.reservation.start > self.now
 
     def _place(self, demand: Demand, borrow: bool) -> list[Placement] | None:
+        if not self._leases.steps.allow(demand):
+            return None
         if len(demand) == 1:
             return self._ledger.place_all(demand, borrow)
         promised = self.reservation.placements if self.reservation and self.reservation.demand == demand else None

@@ -105,6 +105,9 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
         wanted += f" at once, with {_listed(member.label for member in task.companions if member is not task)}"
     if scheduler.is_crowded(lane):
         return f"waits because many tasks named {lane.name!r} are already waiting for their child tasks"
+    if not (steps := core.leases.steps).allow(lane.shapes):
+        holders = _listed(lease.running.label for lease in steps.holders.values())
+        return f"waits for a Slurm step: {steps.describe()}, held by {holders}"
     reservation, first = scheduler.reservation, scheduler.first.first if scheduler.first else None
     expectation = ""
     if reservation:

@@ -201,6 +201,13 @@ class Vacate(Message):
     run: Run | None
 
 
+class Evict(Message):
+    """End one idle runner that could take `run`. The answer is `Vacated`."""
+
+    holder: tuple[str, int]
+    run: Run
+
+
 class Vacated(Message):
     """Their processes are gone."""
 

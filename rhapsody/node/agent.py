@@ -10,7 +10,7 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.control import Heeding, Probe, Signalled, Stop
 from rhapsody.messages.plugins import ReplicaRunner, Runner
 from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
-from rhapsody.messages.tasks import Kill, Outcome, Recall, Report, Run, Vacate, Vacated
+from rhapsody.messages.tasks import Evict, Kill, Outcome, Recall, Report, Run, Vacate, Vacated
 from rhapsody.node import loop
 from rhapsody.node.daemons import GatewayDaemon, RayDaemon
 from rhapsody.node.guard import runtime_named
@@ -69,6 +69,12 @@ class _IdleRunners:
                 self._close(runner)
         return asyncio.gather(*(exited for exited, last in self._closing.items() if gpus & gpus_of(last)))
 
+    def evict(self, flavour: Hashable) -> "asyncio.Future[None] | None":
+        """Closes one of them, if there is any, and gives its exit."""
+        if runner := next(iter(self._by_flavour.get(flavour, {}).values()), None):
+            self._close(runner)
+        return getattr(runner, "exited", None)
+
     def _remove(self, runner: Runner) -> Grant:
         flavour, grant = self._keys.pop(runner)
         del self._by_flavour[flavour][grant or runner]
@@ -90,7 +96,7 @@ async def _exit(exited: "asyncio.Future[None]", grant: Grant) -> None:
         )
 
 
-def _flavour(run: Run) -> Hashable:
+def flavour_of(run: Run) -> Hashable:
     """A runner that had a whole GPU may keep more memory on it than a fraction's share."""
     runtime = runtime_named(run.template.runtime)
     return runtime, runtime.flavour(run), run.template.shape.gpu_units
@@ -137,8 +143,10 @@ class Agent:
             case Kill() if command.lease in self._runners:
                 self._runners[command.lease].kill(command.task)
             case Vacate():
-                vacated = self._idle.vacate(command.grant, command.run and _flavour(command.run))
+                vacated = self._idle.vacate(command.grant, command.run and flavour_of(command.run))
                 vacated.add_done_callback(lambda _: self._tell(Vacated(command.holder, self.place.node)))
+            case Evict():
+                loop.spawn(self._answer_after(self._idle.evict(flavour_of(command.run)), command.holder))
             case StartReplica():
                 self.replicas[command.replica] = plugins.load("runtimes", command.plan.runtime)(self, command)
             case Apply() if command.replica in self.replicas:
@@ -180,6 +188,11 @@ class Agent:
     async def start_ray(self) -> str:
         return await self.ray.start()
 
+    async def _answer_after(self, exited: "asyncio.Future[None] | None", holder: tuple[str, int]) -> None:
+        if exited:
+            await asyncio.wait([exited], timeout=EXIT_SECONDS)
+        self._tell(Vacated(holder, self.place.node))
+
     def _watch_flags(self) -> None:
         asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._watch_flags)
         self._look_for_signal()
@@ -193,7 +206,7 @@ class Agent:
             self._tell(Signalled(name))
 
     def _engage(self, run: Run) -> Runner:
-        flavour = _flavour(run)
+        flavour = flavour_of(run)
         runner = self._idle.take(flavour, run.grant)
         if runner is None:
             runner = runtime_named(run.template.runtime)(self, run)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,7 +27,7 @@ class _Choice:
     launcher: str | None = None
     """One that the task names by its path."""
     plugin: str | None = None
-    """One that the task names for srun."""
+    """One that the task or the site names for srun."""
 
     @property
     def wiring(self) -> tuple[str, ...]:
@@ -52,8 +52,9 @@ def launch_command(run: Run, argv: list[str], env: dict[str, str], place: Place)
     finder = Finder(env, place.scratch, preparation)
     choice = _choose(run.template, argv, env, finder, in_job)
     if in_job and not choice.launcher:
-        usual = place.site.mpi.get(choice.family.name, choice.family.plugin) if choice.family else None
-        prefix = step(run, place, choice.plugin or usual)
+        if choice.family and not choice.plugin:
+            choice = replace(choice, plugin=place.site.mpi.get(choice.family.name))
+        prefix = step(run, place, choice.plugin or (choice.family.plugin if choice.family else None))
     else:
         prefix = _mpiexec(run, choice, finder)
         # Launchers that see a job would spread over its nodes, or start steps of their own.

@@ -153,6 +153,8 @@ class Witness:
     def check(self):
         self._check_ledger()
         self._check_tasks()
+        if most := self.cluster.core.leases.steps.most:
+            assert sum(bool(run.template.shape.ranks) for run, _ in self.leases.values()) <= most
         for service in self.cluster.core.supervisor.services.values():
             missing = sum(other is service for other, _ in self.cluster.core.supervisor.missing)
             assert len(service.kept) + missing == service.wanted

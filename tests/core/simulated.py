@@ -69,10 +69,10 @@ class Replica:
 
 
 class Cluster:
-    def __init__(self, *nodes, checked=True, policy=None):
+    def __init__(self, *nodes, checked=True, policy=None, most_steps=None):
         self.nodes = {info.name: info for info in nodes}
         self.now = 0.0
-        self.core = Core(list(nodes), policy or Backfill(), self.now)
+        self.core = Core(list(nodes), policy or Backfill(), self.now, most_steps)
         self.witness = invariants.Witness(self) if checked else None
         self.tasks, self.workers, self.replicas = {}, {}, {}
         self.to_node = {name: deque() for name in self.nodes}

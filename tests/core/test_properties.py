@@ -208,7 +208,8 @@ def nodes_of(sizes):
 
 def play(sizes, seed, steps):
     rng = Random(seed)
-    run = Cluster(*nodes_of(sizes), policy=rng.choice([None, None, FairShare({"x": 2})]))
+    policy, most_steps = rng.choice([None, None, FairShare({"x": 2})]), rng.choice([None, None, 1, 2])
+    run = Cluster(*nodes_of(sizes), policy=policy, most_steps=most_steps)
     # Each run leaves some kinds of event out, and so goes deeper into the others.
     weights = ALWAYS | {action: weight for action, weight in SOMETIMES.items() if rng.random() < 0.75}
     for _ in range(steps):
