@@ -70,11 +70,41 @@ def test_a_malformed_service_is_refused(name, fields, message):
 
 
 @pytest.mark.parametrize(
-    ("size", "mebibytes"),
-    [("24GB", 24576), ("24G", 24576), ("24 GiB", 24576), ("0.5g", 512), (2**20, 1), (1048576.0, 1), ("1024 kB", 1)],
+    ("spellings", "size"),
+    [
+        (["24GB", "24G", "24 GiB", "24Gi", "24 gb", "24\xa0GB", "24576M"], 24 << 30),
+        (["0.5g", ".5G", "512M"], 512 << 20),
+        (["1.5G"], 1536 << 20),
+        ([2**20, 1048576.0, "1024 kB", "1048576 bytes"], 1 << 20),
+        (["4e9", 4e9], 4_000_000_000),
+        (["24000", "24000B"], 24000),
+        (["0.0001K"], 1),
+    ],
 )
-def test_sizes_are_powers_of_1024(size, mebibytes):
-    assert rh.Resources(memory=size).memory == mebibytes << 20
+def test_sizes_are_powers_of_1024(spellings, size):
+    assert {rh.Resources(memory=spelling).memory for spelling in spellings} == {size}
+
+
+@pytest.mark.parametrize(
+    ("spellings", "seconds"),
+    [
+        ([90, "90", "90s", "1.5 min", "1m30s", "1:30", "00:01:30", "1 Minute, 30 Seconds", "9e1"], 90),
+        (["4:00"], 240),
+        (["12:00:00", "12h", "0-12"], 12 * 3600),
+        (["2-12", "2-12:00", "2-12:00:00", "2d 12h", "60:00:00"], 60 * 3600),
+        (["500ms"], 0.5),
+        (["1w", "7 days"], 7 * 86400),
+    ],
+)
+def test_durations_mean_what_they_mean_to_slurm(spellings, seconds):
+    assert {rh.Task(command="ls", timeout=spelling).timeout for spelling in spellings} == {seconds}
+
+
+@pytest.mark.parametrize("field", ["memory", "timeout"])
+@pytest.mark.parametrize("text", ["", "-1", "1,5", "1h30", "2 months", "1:2:3:4", "inf", "1e999", "111s" * 19 + "!"])
+def test_what_is_no_size_or_duration_is_refused_with_examples(field, text):
+    with pytest.raises(rh.SpecError, match=r"is not a (size|duration)\. Give"):
+        rh.Task(command="ls", **{field: text})
 
 
 def test_a_task_is_immutable_and_options_makes_a_checked_copy():

@@ -1,6 +1,7 @@
 """`rhapsody run` for a workflow file."""
 
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 
 from rhapsody.errors import SpecError
@@ -21,6 +22,8 @@ def run_flow(file: Path, arguments: list[str], dry_run: bool) -> int:
     if dry_run:
         from rhapsody.workflow.preview import preview
 
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         sys.stdout.writelines(f"{line}\n" for line in preview(workflow))
         return 0
     from rhapsody.workflow.running import run

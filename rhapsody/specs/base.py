@@ -68,6 +68,11 @@ class InvalidFields(SpecError):
     """The path to each bad field, and what is wrong with it."""
 
 
+def _path_to(problem: dict[str, Any]) -> tuple[int | str, ...]:
+    cause = problem.get("ctx", {}).get("error")
+    return (*problem["loc"], *(cause.problems[0][0] if isinstance(cause, InvalidFields) else ()))
+
+
 class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
 
@@ -75,7 +80,7 @@ class Spec(BaseModel):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            problems = [(problem["loc"], self._explain(dict(problem))) for problem in error.errors()]
+            problems = [(_path_to(dict(problem)), self._explain(dict(problem))) for problem in error.errors()]
             invalid = InvalidFields(f"{type(self).__name__}: {' '.join(cause for _, cause in problems)}")
             invalid.problems = problems
             raise invalid from None

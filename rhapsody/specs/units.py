@@ -1,27 +1,30 @@
 """Sizes and durations, as users write and read them."""
 
 import re
+from math import ceil
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
-_PREFIXES = "KMGT"
-_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_PREFIXES = "KMGTP"
+_NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[-+]?\d{1,2})?"
+_SIZE = rf"({_NUMBER})\s*(?:([{_PREFIXES}])i?)?(?:B|bytes?)?"
 _SECONDS_IN = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
 }
+_TERM = rf"({_NUMBER})\s*({'|'.join(_SECONDS_IN)})(?![a-z])(?:,?\s+)?"
+_CLOCK = r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})"
 
 
 def parse_size(size: object) -> int:
-    """Bytes. As in Slurm, K, M, G and T are powers of 1024 however they are spelled."""
-    match = _SIZE.fullmatch(str(size).strip())
+    """Bytes. As in Slurm, K, M, G, T and P are powers of 1024 however they are spelled."""
+    match = re.fullmatch(_SIZE, str(size).strip(), re.IGNORECASE)
     if not match:
-        raise ValueError(f"{size!r} is not a size. Give bytes, or a text such as '4 GiB' or '512M'")
+        raise ValueError(f"{size!r:.80} is not a size. Give bytes, or a text such as '4 GiB', '1.5G' or '512M'")
     power = _PREFIXES.index(match[2].upper()) + 1 if match[2] else 0
-    whole, _, fraction = match[1].partition(".")
-    return -int((-int(whole + fraction) << 10 * power) // 10 ** len(fraction))  # rounded up, exactly
+    return ceil(float(match[1]) * (1 << 10 * power))
 
 
 def parse_duration(duration: str, bare: float = 1) -> float:
@@ -29,15 +32,12 @@ def parse_duration(duration: str, bare: float = 1) -> float:
     text = duration.strip().lower()
     if re.fullmatch(_NUMBER, text):
         return float(text) * bare
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text):
+    if match := re.fullmatch(_CLOCK, text):
         parts = list(map(int, match[2].split(":")))
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
         return float(int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False)))
-    term = rf"({_NUMBER}) *([a-z]+) *"
-    if len(text) < 80 and re.fullmatch(f"(?:{term})+", text):
-        terms = re.findall(term, text)
-        if all(unit in _SECONDS_IN for _, unit in terms):
-            return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in terms)
+    if re.fullmatch(f"(?:{_TERM})+", text):
+        return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in re.findall(_TERM, text))
     raise ValueError(f"{duration!r:.80} is not a duration. Give a text such as '90s', '5 min', '1h30m' or '01:30:00'")
 
 

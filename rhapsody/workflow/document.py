@@ -15,6 +15,7 @@ MOST_ALIASED = 1_000_000
 """Of the values that aliases repeat. A long text counts as one for every 100 characters."""
 
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TOO_DEEP = f"lists and mappings are nested more than {MOST_DEPTH} deep, which is the most"
 _QUOTE = "put the whole value in quotes"
 
 
@@ -156,7 +157,7 @@ class _Composer:
 
     def _reach(self, depth: int, line: int) -> None:
         if depth > MOST_DEPTH:
-            raise Mistake(line, f"lists and mappings are nested more than {MOST_DEPTH} deep, which is the most")
+            raise Mistake(line, _TOO_DEEP)
         self._deepest = max(self._deepest, depth)
 
     def _alias(self, name: str, line: int, depth: int) -> Node:
@@ -201,7 +202,12 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> Mistake:
     line, text = found, lines[found]
     if re.match(r" *\t", text) or "'\\t'" in problem:
         return Mistake(line + 1, "a tab indents this line, and YAML takes only spaces. Replace it")
-    if "escape" in problem or "hexdecimal" in problem:
+    if "nesting depth" in problem:  # libyaml looks ahead, so its own limit can come first
+        return Mistake(line + 1, _TOO_DEEP)
+    if "\xa0" in lines[began] + text + lines[max(0, found - 1)]:
+        line = next(near for near in (found, began, found - 1) if "\xa0" in lines[near])
+        fix = "This line has a no-break space, as text from a web page may. Type a plain one"
+    elif "escape" in problem or "hexdecimal" in problem:
         fix = "A backslash is special in double quotes. Use single ones"
     elif "quoted scalar" in context:
         line, fix = began, "Close the quote that opens here"

@@ -22,7 +22,7 @@ def preview(workflow: Workflow) -> Iterator[str]:
         yield from (f"  {name}: {text}" for name, text in _settings(service).items() if name != "name")
     for step in workflow.steps.values():
         yield from _step(step, workflow)
-    yield f"{count(workflow.task_count, 'task')} would run in {workflow.folder}. Nothing was started."
+    yield f"{count(workflow.task_count, 'task')} would run. Nothing was started."
 
 
 def _step(step: Step, workflow: Workflow) -> Iterator[str]:

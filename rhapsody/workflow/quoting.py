@@ -9,10 +9,14 @@ from rhapsody.workflow.placeholders import GAP
 Quoting = Literal["bare", "double", "single", "ansi", "document", "comment"]
 Demand = Literal["", "number", "plain"]
 
-_SHELL = r"(?:^|[\s/])(?:ba|da|z|k|c|tc)?sh"
-RUNS_ITS_ARGUMENT = re.compile(rf"{_SHELL}\s+(?:-\S+\s+)*-[a-z]*c\s+")
-_EVALUATES = re.compile(r"\s*(?:(?:if|then|do|else|while|!|\{)\s+)*(?:eval|let|trap|ssh|(?:declare|local) +-\w*i)\s")
-_READS_A_SCRIPT = re.compile(rf"{_SHELL}(?:\s+-\w+)*\s*(?:<<|$)")
+_SHELL_NAME = r"(?:ba|da|z|k|c|tc)?sh"
+_SHELL = rf"(?:^|[\s/]){_SHELL_NAME}"
+_OPTIONS = r"(?:\s+(?:-[a-z]*[oO]\s+\w+|-[\w-]+))*"
+RUNS_ITS_ARGUMENT = re.compile(rf"{_SHELL}{_OPTIONS}\s+-[a-z]*c\s+")
+_LEADING = r"if|elif|then|else|while|until|do|time|command|builtin|exec|!|\{|\w+=\S*"
+_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|ssh|(?:declare|local) +-\w*i)\s")
+_PIPELINE = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[<>]&|\|(?!\|)\s*|[^\n;&|])*""", re.DOTALL)
+_FEEDS_A_SHELL = re.compile(rf"{_SHELL}{_OPTIONS}\s*<<|\|\s*(?:\S*/)?{_SHELL_NAME}{_OPTIONS}\s*(?:$|[|>)])")
 _COMPARES_NUMBERS = re.compile(r"\s-(?:eq|ne|lt|le|gt|ge|v)\s")
 _DELIMITER = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()])+)""")
 _TAKES_A_WORD = re.compile(r"[#!]?(?:\w+|[@*])(?:\[[^\]]*\])?(?::?[-=+?]|[#%/^,])")
@@ -53,7 +57,9 @@ class _Scanner:
         while self._at < len(self.text):
             start, so_far = self._at, self.text[command : self._at]
             starts_word = not so_far or so_far[-1] in " \t"
-            here = demand or _demand_of(so_far, test)
+            if not so_far:
+                piped = demand or self._demand_of_pipeline()
+            here = piped or _demand_of(so_far, test)
             if end and not (end == ")" and open_cases) and self._take(end):
                 return
             if starts_word and self._take("#"):
@@ -62,14 +68,13 @@ class _Scanner:
             elif self._take("<<<"):
                 pass
             elif match := _DELIMITER.match(self.text, start):
-                rest = self.text[command:].partition("\n")[0]
-                documents.append((start, demand or ("plain" if _READS_A_SCRIPT.search(rest) else "")))
+                documents.append((start, here))
                 self._at = match.end()
             elif self._take("(("):
                 self._arithmetic("(", ")", 2)
             elif self._take("("):
                 self.code(")", demand)
-            elif self.text[start] in "\n;&|":
+            elif self.text[start] in "\n;&|)":  # a lone ")" ends a pattern of `case`
                 self._at += 1
                 while self.text[start] == "\n" and documents:
                     moved = self._document(*documents.pop(0))
@@ -80,6 +85,10 @@ class _Scanner:
                     open_cases = max(0, open_cases + (word[1] == "case") - (word[2] == "esac"))
                     test = self.text[start:].partition("]]")[0] if word[1] == "[[" else ""
                 self._at += 1
+
+    def _demand_of_pipeline(self) -> Demand:
+        pipeline = _PIPELINE.match(self.text, self._at)
+        return "plain" if pipeline and _FEEDS_A_SHELL.search(pipeline[0]) else ""
 
     def _take(self, text: str) -> bool:
         found = self.text.startswith(text, self._at)

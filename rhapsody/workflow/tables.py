@@ -15,6 +15,9 @@ MOST_BYTES = 256 << 20
 _MOST_TITLE_LINES = 20
 _DELIMITERS = "\t;,|"
 """Among equals the first wins, so that the decimal commas of a single column stay."""
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LOCAL_NUMBER = re.compile(r"[-+]?\d+([.,'\s]\d{3})*(,\d+|(?<=[,'\s]\d{3})(\.\d+)?)([eE][-+]?\d+)?")
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 
 Record = tuple[int, list[str]]
 
@@ -58,11 +61,29 @@ def read_table(file: Path, wanted: Collection[str], most_rows: int) -> Table:
             raise Mistake(line, f"the table has more than {most_rows:,} rows, which is the most. Split it", file)
     if not table.rows:
         raise Mistake(header_line, "the table has a header but no rows. Add a row for each task", file)
-    for index, name in enumerate(table.names):
-        empty = (line for line, row in zip(table.lines, table.rows, strict=True) if not row[index])
-        if name in wanted and (first := next(empty, None)):
-            table.notes.append(f"{file}:{first}: {name} is empty, and is passed on as an empty text")
+    table.notes += [f"{file}:{line}: {doubt}" for line, doubt in _doubts(table, wanted)]
     return table
+
+
+def _doubts(table: Table, wanted: Collection[str]) -> Iterator[tuple[int, str]]:
+    """Cells are passed on as they are, so what a spreadsheet may have added is only pointed out."""
+    if _TOTAL.fullmatch(label := next(filter(None, table.rows[-1]), "")):
+        yield table.lines[-1], f"this row starts with {label!r}, and is run as a task. If it is a total, remove it"
+    for index, name in enumerate(table.names):
+        if name not in wanted:
+            continue
+        others = [(line, row[index]) for line, row in zip(table.lines, table.rows, strict=True)]
+        others = [(line, cell) for line, cell in others if not _NUMBER.fullmatch(cell)]
+        for line, cell in others:
+            if not cell:
+                yield line, f"{name} is empty, and is passed on as an empty text"
+            elif _LOCAL_NUMBER.fullmatch(cell):
+                yield line, f"{name} is {cell!r:.40}, and is passed on so. Most programs need a number such as 1234.5"
+            elif 2 * len(others) < len(table.rows):
+                yield line, f"{name} is {cell!r:.40}, but a number in most rows. If this row is no task, remove it"
+            else:
+                continue
+            break
 
 
 def _find_header(lines: list[str], delimiters: str, wanted: Collection[str]) -> tuple[str, int]:
