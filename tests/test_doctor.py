@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def at_start_up(code):
 def test_a_sound_machine_passes_and_its_run_is_left_alone(two_gpus):
     Path("run").mkdir()
     Path("run/journal").write_text("mine")
-    seen = doctor("--run-dir", "run", **two_gpus)
+    seen = doctor("--run-dir", "run", RHAPSODY_SITE="generic", **two_gpus)
     assert [check for check in CHECKS if seen[check]["status"] not in ("ok", "warning")] == ["job"], seen
     assert "The CUDA driver agrees" in seen["gpus"]["summary"]
     assert "2 ranks of" in seen["mpi"]["summary"] and Path(seen["report"]["mpi"]["path"]).exists()
@@ -94,8 +95,10 @@ def test_each_of_many_faults_is_found_and_hides_no_other(two_gpus):
         "os.sched_setaffinity = lambda *_: None\n"  # as where something undoes the pinning
         "sys.modules['ray'] = None\n"
     )
-    seen = doctor("--run-dir", "a file/runs", MPI4PY_LIBMPI="/no/libmpi.so", IGNORE_MASK="1", **two_gpus, **site)
-    assert seen["failed"] == {"run directory", "tasks", "gpus", "ray", "mpi"}
+    faults = {"RHAPSODY_SITE": "fronteir", "MPI4PY_LIBMPI": "/no/libmpi.so", "IGNORE_MASK": "1"}
+    seen = doctor("--run-dir", "a file/runs", **faults, **two_gpus, **site)
+    assert "Did you mean 'frontier'" in seen["site"]["summary"]
+    assert seen["failed"] == {"site", "run directory", "tasks", "gpus", "ray", "mpi"}
     assert "a file/runs: Not a directory" in seen["run directory"]["summary"]
     assert "a task that holds 1 core may run on" in seen["tasks"]["summary"]
     assert "a task that holds 1 GPU sees 2" in seen["gpus"]["summary"]
@@ -135,6 +138,14 @@ def test_a_bad_timeout_is_bad_input(monkeypatch, value):
     assert "RHAPSODY_DOCTOR_TIMEOUT" in cli("doctor", code=2).stderr
 
 
+def test_a_removed_current_folder_is_bad_input(tmp_path):
+    os.mkdir("gone")
+    os.chdir("gone")
+    os.rmdir(tmp_path / "gone")
+    assert "the current folder has been removed" in cli("doctor", code=2).stderr
+    os.chdir(tmp_path)
+
+
 def test_a_report_on_thousands_of_nodes_stays_short():
     nodes = [f"nid{number:05}" for number in range(9000) if number % 7]
     assert expand_hosts(compress([*nodes, "login"])) == ["login", *nodes]
@@ -157,6 +168,12 @@ def test_a_full_disk_and_low_limits_are_named():
     assert "No space left on device" in seen["run directory"]["summary"]
     limits = " ".join(finding["summary"] for finding in seen["report"]["checks"] if finding["check"] == "limits")
     assert "at most 70 open files" in limits and "ulimit -v" in limits
+
+
+@pytest.mark.soak
+def test_the_end_of_walltime_is_blamed_and_not_what_was_being_tried():
+    seen = doctor(SLURM_JOB_END_TIME=str(int(time.time()) + 1))
+    assert seen["failed"] and all("--time=5" in seen[check]["fix"] for check in seen["failed"]), seen["report"]
 
 
 @pytest.mark.soak

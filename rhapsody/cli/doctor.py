@@ -14,6 +14,7 @@ from rhapsody.doctor.findings import Finding
 from rhapsody.doctor.job import is_spare_copy
 from rhapsody.doctor.patience import allowed_seconds
 from rhapsody.doctor.warden import watch
+from rhapsody.errors import SpecError
 from rhapsody.specs.units import count
 
 _MARKS = {"ok": "ok", "warning": "warn", "failed": "FAIL", "skipped": "skip"}
@@ -25,7 +26,10 @@ def run_doctor(run_dir: Path | None, as_json: bool) -> int:
     if is_spare_copy():
         return 0
     began = time.monotonic()
-    folder = Path(os.path.expanduser(run_dir or os.environ.get("RHAPSODY_RUN_DIR") or "rhapsody-runs")).absolute()
+    try:
+        folder = Path.cwd() / os.path.expanduser(run_dir or os.environ.get("RHAPSODY_RUN_DIR") or "rhapsody-runs")
+    except FileNotFoundError:
+        raise SpecError("the current folder has been removed. Change to another") from None
     findings = []
     with closing(watch(folder, allowed_seconds())) as found:
         for finding in found:
@@ -67,7 +71,7 @@ def _verdict(findings: list[Finding]) -> str:
 
 def _as_data(findings: list[Finding], seconds: float) -> dict[str, Any]:
     checks = [asdict(finding) for finding in findings]
-    discovered: dict[str, Any] = {"job": None, "nodes": [], "mpi": None}
+    discovered: dict[str, Any] = {"job": None, "site": None, "nodes": [], "mpi": None}
     for check in checks:
         discovered |= check.pop("discovered")
     return {"ok": not _checks(findings, "failed"), "seconds": round(seconds, 1), **discovered, "checks": checks}

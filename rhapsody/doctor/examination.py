@@ -1,15 +1,18 @@
 """The order of the checks. Each goes on with as much as those before it have left working."""
 
+import io
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from rhapsody.doctor import folder
-from rhapsody.doctor.findings import Finding
+from rhapsody.doctor.findings import Finding, after, cut_short
 from rhapsody.doctor.gpus import check_gpus
-from rhapsody.doctor.job import Scope, check_job
+from rhapsody.doctor.job import Scope, check_job, check_site
 from rhapsody.doctor.mpi import check_mpi
 from rhapsody.doctor.nodes import check_limits, check_nodes, usable
 from rhapsody.doctor.patience import Budget
@@ -21,6 +24,7 @@ from rhapsody.doctor.trials import check_ray, check_tasks
 def examine(run_dir: Path, budget: Budget, note: Callable[[Path], object]) -> Iterator[Finding]:
     scope, cwd = Scope(), os.getcwd()
     yield from check_job(scope, budget)
+    yield check_site()
 
     trial = folder.prepare(run_dir, note, budget.share(0.15))
     place = trial.path if isinstance(trial, folder.Trial) else None
@@ -40,16 +44,34 @@ def examine(run_dir: Path, budget: Budget, note: Callable[[Path], object]) -> It
         os.chdir(place)
 
     if place is None:
-        yield Finding("session", "skipped", "there is no folder to run it in")
-    if not (session := place and (yield from start_session(scope, place, budget))):
-        for check in ("tasks", "gpus", "ray", "mpi"):
-            yield Finding(check, "skipped", "it needs a session")
+        yield from (Finding(check, "skipped", "it needs a folder to run in") for check in after(folder.CHECK))
+    else:
+        yield from _try_a_session(scope, place, budget)
+
+
+def _try_a_session(scope: Scope, place: Path, budget: Budget) -> Iterator[Finding]:
+    sys.stderr = said = io.StringIO()  # where a session gives its notices
+    if not (session := (yield from start_session(scope, place, budget))):
+        yield from (Finding(check, "skipped", "it needs a session") for check in after("session"))
         return
-    yield from check_tasks(session, budget)
-    yield from check_gpus(session, scope.gpus, budget)
-    yield from check_ray(session, budget)
-    # Last, since ranks that hang can be slow to give their cores back.
-    yield from check_mpi(session, scope.job is not None, budget)
+    for notice in re.findall(r"(?m)^rhapsody: (.*)", said.getvalue()):
+        cause, _, advice = notice.partition(". ")
+        yield Finding("session", "warning", cause, advice)
+    trials = {
+        "tasks": check_tasks(session, budget),
+        "gpus": check_gpus(session, scope.gpus, budget),
+        "ray": check_ray(session, budget),
+        # Last, since ranks that hang can be slow to give their cores back.
+        "mpi": check_mpi(session, scope.job is not None, budget),
+    }
+    for check, trial in trials.items():
+        findings = list(trial)
+        # Whatever fails then is not the fault of what was tried.
+        if lost := re.search(r"lost node (\S+): .*", said.getvalue()):
+            fix = f"Submit again with --exclude={lost[1]}, and tell your site"
+            yield from cut_short([check, *after(check)], f"the session has {lost[0]}", fix)
+            return
+        yield from findings
 
 
 def _stand_in(scope: Scope, cwd: str, note: Callable[[Path], object], budget: Budget) -> Path | None:

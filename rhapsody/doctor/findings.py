@@ -1,14 +1,16 @@
 """What a check has found, in words that stay short however many nodes there are."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
 
-CHECKS = ("job", "nodes", "limits", "run directory", "session", "tasks", "gpus", "ray", "mpi")
+CHECKS = ("job", "site", "nodes", "limits", "run directory", "session", "tasks", "gpus", "ray", "mpi")
 """In the order in which they report."""
+
+LONGER_JOB = "Run the doctor in a job with more time left, such as one with --time=5"
 
 _MOST_CAUSES = 3
 _MOST_LIST = 60
@@ -27,6 +29,18 @@ class Finding(Struct):
     nodes: list[str] = []
     """All those that it is about, of which the summary may name only some."""
     discovered: dict[str, Any] = {}
+
+
+def after(check: str) -> Sequence[str]:
+    return CHECKS[CHECKS.index(check) + 1 :]
+
+
+def cut_short(checks: Sequence[str], cause: str, fix: str, detail: str = "") -> Iterator[Finding]:
+    """The first fails, and the others are skipped."""
+    if checks:
+        yield Finding(checks[0], "failed", cause, fix, detail)
+    for check in checks[1:]:
+        yield Finding(check, "skipped", f"the doctor did not get past {checks[0]!r}")
 
 
 def per_cause(check: str, status: Status, causes: Mapping[str, str], fix: str) -> Iterator[Finding]:
@@ -78,4 +92,6 @@ def excerpt(text: str) -> str:
 
 def failure(check: str, what: str, error: BaseException, fix: str) -> Finding:
     cause, _, rest = excerpt(str(error) or type(error).__name__).partition("\n")
+    if getattr(error, "reason", None) == "walltime":
+        fix = LONGER_JOB
     return Finding(check, "failed", f"{what}: {cause}", fix, rest)

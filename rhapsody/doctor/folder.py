@@ -12,7 +12,6 @@ from rhapsody.doctor.findings import Finding, brief, per_cause
 from rhapsody.doctor.patience import Late, within
 from rhapsody.doctor.probe import MARKER, NOT_SHARED, signature
 from rhapsody.doctor.survey import Survey
-from rhapsody.journal import RUN_LOG
 from rhapsody.specs.units import count, format_size
 
 CHECK = "run directory"
@@ -35,7 +34,6 @@ class Trial:
     file_system: str
     free_bytes: int
     free_files: int | None
-    beside_a_run: bool
 
 
 def prepare(run_dir: Path, note: Callable[[Path], object], seconds: float) -> Trial | Finding:
@@ -52,9 +50,6 @@ def prepare(run_dir: Path, note: Callable[[Path], object], seconds: float) -> Tr
 
 def _prepare(run_dir: Path, note: Callable[[Path], object]) -> Trial:
     base = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists() or folder.is_symlink()).resolve()
-    holds_a_run = (base / RUN_LOG).exists()
-    if holds_a_run and os.access(base, os.W_OK) and os.access(base.parent, os.W_OK) and not base.is_mount():
-        base = base.parent
     path = base / f".rhapsody-doctor-{os.urandom(5).hex()}"
     note(path)
     path.mkdir(0o700)
@@ -68,7 +63,7 @@ def _prepare(run_dir: Path, note: Callable[[Path], object]) -> Trial:
     space = os.statvfs(path)
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
-    return Trial(path, kind, space.f_bavail * space.f_frsize, space.f_favail if space.f_files else None, holds_a_run)
+    return Trial(path, kind, space.f_bavail * space.f_frsize, space.f_favail if space.f_files else None)
 
 
 def troubles(trial: Trial, found: Survey, seconds: float) -> dict[str, str]:
@@ -96,6 +91,4 @@ def check_folder(run_dir: Path, trial: Trial, found: Survey, troubled: dict[str,
         summary = f"{run_dir} has room for only {count(trial.free_files, 'more file')}"
         findings.append(Finding(CHECK, "warning", summary, _FIXES[errno.ENOSPC]))
     shared = f", shared by {brief(found.answers)}" if len(found.answers) > 1 else ""
-    run = ". The run in it was left alone" if trial.beside_a_run else ""
-    findings = findings or [Finding(CHECK, "ok", f"{run_dir} is writable{shared}, on {trial.file_system}, {free}{run}")]
-    yield from findings
+    yield from findings or [Finding(CHECK, "ok", f"{run_dir} is writable{shared}, on {trial.file_system}, {free}")]

@@ -2,14 +2,18 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 
-from rhapsody.doctor.findings import Finding, brief, compress, failure
+from rhapsody.doctor.findings import LONGER_JOB, Finding, brief, compress, failure
 from rhapsody.doctor.patience import MORE_TIME, Budget, Late, within
 from rhapsody.errors import RhapsodyError, SpecError
-from rhapsody.slurm.job import Job, ask_gpus, job_id, read_job, refuse_copies
-from rhapsody.specs.units import count
+from rhapsody.slurm.job import Job, ask_gpus, ask_span, job_id, read_job, read_span, refuse_copies
+from rhapsody.slurm.profile import load_profile
+from rhapsody.specs.units import count, format_duration
 
 
 @dataclass
@@ -73,12 +77,36 @@ def check_job(scope: Scope, budget: Budget) -> Iterator[Finding]:
         yield _outside(scope.here)
         return
     summary = f"{job.id} has {count(len(job.cpus), 'node')}, {brief(job.cpus)}"
+    if (left := _seconds_left(job, budget.share(0.1))) < inf:
+        summary += f", and {format_duration(left)} left"
     if scope.here not in job.cpus:
         summary += f". The script is on {scope.here}, which runs no tasks"
     yield Finding("job", "ok", summary, discovered={"job": {"id": job.id, "nodes": compress(job.cpus)}})
+    if left < budget.share(1):
+        yield Finding("job", "warning", "it may end before the checks do", LONGER_JOB)
     if len(job.cpus) > 1 and (cores := env.get("RHAPSODY_CORES")):
         yield Finding("job", "warning", f"RHAPSODY_CORES={cores} keeps a run on {scope.here}", "unset RHAPSODY_CORES")
         del env["RHAPSODY_CORES"]
+
+
+def check_site() -> Finding:
+    """The session obeys the profile, and says where the job falls short of it."""
+    if not (site := os.environ.get("RHAPSODY_SITE")):
+        return Finding("site", "skipped", "RHAPSODY_SITE names no profile")
+    try:
+        profile = load_profile(site)
+    except SpecError as error:
+        del os.environ["RHAPSODY_SITE"]
+        return failure("site", "the checks go on without RHAPSODY_SITE", error, "Correct it, or unset it")
+    caveat = ", which has never run on its machine" if profile.untested else ""
+    return Finding("site", "ok", f"runs obey {profile.path}{caveat}", discovered={"site": profile.site.name})
+
+
+def _seconds_left(job: Job, patience: float) -> float:
+    with suppress(RhapsodyError, Late):  # the session then warns of it
+        span = read_span(os.environ, time.time()) or within(patience, lambda: ask_span(job.id))
+        return max(0.0, span.end - time.time())
+    return inf
 
 
 def _outside(here: str) -> Finding:

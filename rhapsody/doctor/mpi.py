@@ -108,7 +108,7 @@ def _plugin_fix(session: Session, task: Task, budget: Budget) -> str:
     for left, plugin in zip(range(len(plugins), 0, -1), plugins, strict=True):
         with suppress(Exception):
             together(session, [(task.options(mpi=plugin),)], budget.share(min(0.9, 1.4 / left)))
-            return f"It works under srun --mpi={plugin}. Give your tasks mpi={plugin!r}, or put that in a site profile"
+            return f"It works under srun --mpi={plugin}. Set that as `mpi` on your tasks, or in your site profile"
     tried = f"None of Slurm's plug-ins ({', '.join(plugins)}) made it work. " if plugins else ""
     return (
         f"{tried}Load an MPI that was built for this Slurm. If the ranks start and then wait, "

@@ -32,9 +32,6 @@ class Budget:
     def share(self, part: float) -> float:
         return max(0.0, part * (self._end - time.monotonic()))
 
-    def end_within(self, seconds: float) -> None:
-        self._end = min(self._end, time.monotonic() + seconds)
-
 
 def allowed_seconds() -> float:
     try:

@@ -1,9 +1,7 @@
 """Starts the session in which the doctor tries things, and shows what that has discovered."""
 
-import io
 import signal
 from collections.abc import Generator, Sequence
-from contextlib import redirect_stderr
 from dataclasses import asdict
 from pathlib import Path
 
@@ -34,10 +32,8 @@ def start_session(scope: Scope, folder: Path, budget: Budget) -> Generator[Findi
 
 
 def _start(run_dir: Path, where: str, fix: str, seconds: float) -> Generator[Finding, None, Session | None]:
-    said = io.StringIO()
     try:
-        with redirect_stderr(said):
-            session = within(seconds, lambda: Session(run_dir))
+        session = within(seconds, lambda: Session(run_dir))
     except Exception as error:
         family.end(psutil.Process().children(), signal.SIGTERM)
         finding = failure("session", f"none started on {where}", error, fix)
@@ -48,10 +44,6 @@ def _start(run_dir: Path, where: str, fix: str, seconds: float) -> Generator[Fin
         yield finding
         return None
     yield describe(session.allocation.nodes)
-    for notice in said.getvalue().splitlines():
-        if notice.startswith("rhapsody: "):
-            cause, _, advice = notice.removeprefix("rhapsody: ").partition(". ")
-            yield Finding("session", "warning", cause, advice)
     return session
 
 

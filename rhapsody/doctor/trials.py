@@ -17,7 +17,7 @@ from rhapsody.specs.task import Task
 from rhapsody.specs.units import count
 from rhapsody.submitting.task_future import TaskFuture
 
-NODE_FIX = f"If that names a node, submit again with --exclude for it, and tell your site. {MORE_TIME}"
+NODE_FIX = f"A node may be faulty. Submit again, with --exclude for any that is named here. {MORE_TIME}"
 
 
 def together(session: Session, members: Sequence[tuple[Any, ...]], seconds: float) -> list[Any]:

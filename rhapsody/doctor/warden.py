@@ -18,7 +18,7 @@ from typing import NoReturn
 import psutil
 from msgspec import json
 
-from rhapsody.doctor.findings import CHECKS, Finding, excerpt
+from rhapsody.doctor.findings import CHECKS, Finding, after, cut_short, excerpt
 from rhapsody.doctor.patience import MORE_TIME, Budget
 from rhapsody.node import family, linux
 
@@ -42,13 +42,13 @@ def watch(run_dir: Path, seconds: float) -> Generator[Finding, None, None]:
         unheard: Sequence[str] = CHECKS
         for line in _lines(findings, patience):
             yield (finding := json.decode(line, type=Finding))
-            unheard = _after(finding)
+            unheard = after(finding.check)
         if patience.share(1):
             fix = "Look for a limit on memory or processes (ulimit -a), or a job that is ending"
-            yield from _cut_short(unheard, "the process that runs the checks has died", fix)
+            yield from cut_short(unheard, "the process that runs the checks has died", fix)
         else:
             fix = f"Look for a file system or a command of Slurm that hangs. {MORE_TIME}"
-            yield from _cut_short(unheard, "time ran out during this check", fix)
+            yield from cut_short(unheard, "time ran out during this check", fix)
     finally:
         _close(findings, hold)
         if select.select([gone], [], [], _CLEARING_SECONDS)[0]:
@@ -57,17 +57,6 @@ def watch(run_dir: Path, seconds: float) -> Generator[Finding, None, None]:
         else:
             print(f"rhapsody: process {warden} is still clearing up. A file system may hang", file=sys.stderr)
         os.close(gone)
-
-
-def _after(finding: Finding) -> Sequence[str]:
-    return CHECKS[CHECKS.index(finding.check) + 1 :]
-
-
-def _cut_short(unheard: Sequence[str], cause: str, fix: str, detail: str = "") -> Iterator[Finding]:
-    if unheard:
-        yield Finding(unheard[0], "failed", cause, fix, detail)
-    for check in unheard[1:]:
-        yield Finding(check, "skipped", f"the doctor did not get past {unheard[0]!r}")
 
 
 def _lines(fd: int, patience: Budget) -> Iterator[bytes]:
@@ -83,11 +72,11 @@ def _examine(budget: Budget, run_dir: Path, note: Callable[[Path], object]) -> I
         from rhapsody.doctor.examination import examine  # here, where a slow or broken import is bounded and reported
 
         for finding in examine(run_dir, budget, note):
-            unheard = _after(finding)
+            unheard = after(finding.check)
             yield finding
     except Exception:
         fix = "Install Rhapsody again in a clean environment. If the error stays, please report it"
-        yield from _cut_short(unheard or CHECKS[-1:], "it could not be run", fix, excerpt(traceback.format_exc()))
+        yield from cut_short(unheard or CHECKS[-1:], "it could not be run", fix, excerpt(traceback.format_exc()))
 
 
 def _tell(findings: Iterator[Finding], fd: int) -> None:

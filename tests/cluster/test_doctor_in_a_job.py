@@ -7,15 +7,16 @@ import pytest
 pytestmark = pytest.mark.timeout(500)
 
 # Each node has its own processes, /dev/shm and /var/tmp. One that cannot be reached cannot be asked.
+# Slurm removes its own spmix folders a moment after a failed step.
 LEFTOVERS = """srun --overlap --nodes=2 --ntasks=2 --nodelist=n01,n02 sh -c '
-    ps -eo comm= | grep -E "python|ray|gcs"; ls -A /dev/shm; ls -A /var/tmp | grep -v ^slurmd; true' >left"""
+    ps -eo comm= | grep -E "python|ray|gcs"; ls -A /dev/shm; ls -A /var/tmp | grep -vE "^slurmd|^spmix"; true' >left"""
 
 
 @pytest.fixture
 def doctor(cluster, tmp_path, monkeypatch):
     """Runs a batch script in which `doctor` is the command. Gives the report, with its findings by check and status."""
 
-    def run(script, nodes=2, gpus=0, start="batch", seconds="3m"):
+    def run(script, nodes=2, gpus=0, start="batch -t30", seconds="3m"):
         (tmp_path / "job.sh").write_text(
             "#!/bin/bash\n"
             f"export RHAPSODY_DOCTOR_TIMEOUT={seconds}\n"
@@ -41,7 +42,7 @@ def test_a_firewalled_node_and_a_local_run_directory_are_named_and_the_rest_is_t
     assert seen["failed"] == {"nodes", "run directory"}, seen["checks"]
     assert seen["nodes", "failed"]["nodes"] == ["n03"] and "firewall" in seen["nodes", "failed"]["fix"]
     assert seen["run directory", "failed"]["summary"] == "n[02-03]: /var/tmp/runs is not shared with n01"
-    assert seen["job"]["nodes"] == "n[01-03]"
+    assert seen["job"]["nodes"] == "n[01-03]" and seen["job", "ok"]["summary"].endswith("min left")
     assert [(node["name"], node["cores"], node["gpus"]) for node in seen["nodes"]] == [("n01", 2, 2), ("n02", 2, 2)]
     for check in ("tasks", "gpus", "ray", "mpi"):
         assert "n[01-02]" in seen[check, "ok"]["summary"]
@@ -82,3 +83,19 @@ def test_a_mask_set_in_the_batch_script_and_copies_under_srun_are_named(doctor):
     seen = doctor('srun -n2 env CUDA_VISIBLE_DEVICES=0 "$python" -m rhapsody doctor --json >report', gpus=2)
     assert "srun has started 2 copies" in seen["job", "failed"]["summary"]
     assert seen["gpus", "failed"]["summary"] == "n01: the job has 2 GPUs there, but the run found 1"
+
+
+@pytest.mark.soak
+def test_a_wrong_plugin_in_the_profile_is_named_with_one_that_works(doctor, tmp_path):
+    (tmp_path / "mine.toml").write_text('version = 1\ncores = 64\nmpi = { mpich = "none" }\n')
+    seen = doctor(f"RHAPSODY_SITE={tmp_path}/mine.toml doctor")
+    assert seen["site"] == "mine" and "a node of mine has 64 cores" in seen["session", "warning"]["summary"]
+    assert seen["failed"] == {"mpi"} and "It works under srun --mpi=pmi" in seen["mpi", "failed"]["fix"]
+
+
+@pytest.mark.soak
+def test_a_node_that_dies_under_the_session_is_blamed_and_not_what_was_being_tried(doctor):
+    cut = "(until grep -qsa seat .rhapsody-doctor-*/all/journal*; do sleep 0.1; done; cluster-node kill n03) &"
+    seen = doctor(f"{cut} doctor", nodes=3)
+    (check,) = seen["failed"]
+    assert "lost node n03" in seen[check, "failed"]["summary"] and "--exclude=n03" in seen[check, "failed"]["fix"]
