@@ -197,3 +197,15 @@ def test_ray_and_mpi_that_hang_leave_the_rest_checked_within_the_usual_time():
     assert seen["failed"] == {"ray", "mpi"} and seen["tasks"]["status"] == "ok"
     assert all("no answer within" in seen[check]["summary"] for check in seen["failed"])
     assert seen["report"]["seconds"] < 60
+
+
+@pytest.mark.soak
+def test_a_file_system_that_hangs_is_named_within_the_usual_time():
+    need(root=True, files=[Path("/dev/fuse")])
+    Path("hung").mkdir()
+    # A mount whose server never answers.
+    mount = "mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 none hung"
+    under = ["unshare", "--mount", "sh", "-c", f'exec 3<>/dev/fuse && {mount} && "$@" 3>&-', "sh"]
+    seen = doctor("--run-dir", "hung/runs", under=under, RHAPSODY_DOCTOR_TIMEOUT="")
+    assert seen["failed"] == {"run directory"} and "Its file system hangs" in seen["run directory"]["fix"]
+    assert seen["report"]["seconds"] < 60
