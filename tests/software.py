@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import rhapsody as rh
 from support import need
 
 LMOD = Path("/usr/share/lmod/lmod/init/bash")
@@ -37,3 +38,15 @@ def make_venv(folder):
 
 def packages(venv):
     return Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
+
+
+def whose():
+    import flavour
+
+    return sys.prefix, flavour.NAME
+
+
+def launch_failure(future):
+    error = future.exception()
+    assert isinstance(error, rh.TaskFailed) and error.reason == "launch", repr(error)
+    return str(error)

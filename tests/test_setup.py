@@ -1,13 +1,12 @@
 """`setup`, with real Lmod and a second virtual environment."""
 
 import os
-import sys
 from pathlib import Path
 
 import pytest
 
 import rhapsody as rh
-from software import executable, install_greeter, make_venv, packages
+from software import executable, install_greeter, launch_failure, make_venv, packages, whose
 from support import is_gone, need_torch, until
 
 
@@ -27,12 +26,6 @@ def activate(venv):
     return make_venv(venv)
 
 
-def whose():
-    import flavour
-
-    return sys.prefix, flavour.NAME
-
-
 class Model:
     def __call__(self, inputs):
         return [(whose(), os.getpid()) for _ in inputs]
@@ -40,13 +33,6 @@ class Model:
 
 def variable(name):
     return os.environ.get(name)
-
-
-def failure(future):
-    with pytest.raises(rh.TaskFailed) as caught:
-        future.result()
-    assert caught.value.reason == "launch"
-    return str(caught.value)
 
 
 def test_every_kind_of_task_gets_the_module_from_one_evaluation(s, load):
@@ -136,14 +122,14 @@ def test_the_grant_and_env_win_over_setup_but_it_may_extend_a_path(s):
 
 @pytest.mark.parametrize("fields", [{}, {"ranks": 2}], ids=["alone", "ranks"])
 def test_an_executable_that_setup_does_not_bring_is_named(s, load, fields):
-    assert "no executable 'gret' on PATH" in failure(s.submit(rh.Task(command="gret", setup=load(1), **fields)))
+    assert "no executable 'gret' on PATH" in launch_failure(s.submit(rh.Task(command="gret", setup=load(1), **fields)))
 
 
 def test_a_failed_line_is_named_with_its_output(s, load):
-    message = failure(s.submit(rh.Task(function=int, setup=[*load(3), "touch reached"])))
+    message = launch_failure(s.submit(rh.Task(function=int, setup=[*load(3), "touch reached"])))
     assert "'module load greeter/3'" in message and "unknown" in message
     assert not Path("reached").exists()
-    assert "left the shell" in failure(s.submit(rh.Task(command="true", setup="exit 0")))
+    assert "left the shell" in launch_failure(s.submit(rh.Task(command="true", setup="exit 0")))
     service = s.start(rh.Service("broken", model=Model, setup="source missing.sh", restarts=0))
     with pytest.raises(rh.ServiceUnavailable, match=r"missing\.sh: No such file"):
         service.call(0)
@@ -157,12 +143,12 @@ def test_a_retry_evaluates_a_failed_setup_again(s):
 def test_a_setup_that_hangs_is_ended_and_not_waited_for_again(s):
     task = rh.Task(command="true", setup="sleep 600 & echo $! >>pids; wait", env={"RHAPSODY_SETUP_TIMEOUT": "0.5"})
     for _ in range(2):
-        assert "did not end within 0.5 s" in failure(s.submit(task))
+        assert "did not end within 0.5 s" in launch_failure(s.submit(task))
     until(lambda: is_gone(int(Path("pids").read_text())))
 
 
 def test_a_python_of_another_version_is_refused_for_functions_only(s, tmp_path):
     executable(tmp_path / "old/python3", "#!/bin/sh\necho version 3.6.\n")
     setup = "PATH=$PWD/old:$PATH"
-    assert "is Python 3.6, but the script runs on" in failure(s.submit(rh.Task(function=int, setup=setup)))
+    assert "is Python 3.6, but the script runs on" in launch_failure(s.submit(rh.Task(function=int, setup=setup)))
     assert s.submit(rh.Task(command="python3", setup=setup)).result().stdout == "version 3.6.\n"
