@@ -69,3 +69,16 @@ def test_a_service_answers_every_node_from_every_replica(seen):
         "after_a_death": True,
         "restarted": True,
     }
+
+
+def test_each_node_has_its_own_setup_and_its_own_copy(seen):
+    found = seen["environments"]
+    assert found["evaluations"] == NODES
+    assert found["alone"] == [[node, node, "mint", "staged", ["var", "tmp"]] for node in NODES]
+    assert found["ranks"] == sorted(found["alone"] * 2)
+    assert found["shell"] == sorted(["hello 2 n01 1 staged", "hello 2 n02 staged", "hello 2 n03 staged"] * 2)
+
+
+def test_a_setup_that_fails_on_one_node_ends_the_gang_and_names_the_node(seen):
+    assert "setup on n03 failed with code 1" in seen["setup_that_fails_on_one_node"]
+    assert "no licence" in seen["setup_that_fails_on_one_node"]

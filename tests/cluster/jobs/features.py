@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import rhapsody as rh
+from software import install_greeter, make_venv, whose
 from support import MELT, cli, hold, is_gone, save_results, started, until
 
 
@@ -135,6 +136,32 @@ def service_everywhere():
     return seen
 
 
+def environments():
+    def look():
+        copy = Path(os.environ["RHAPSODY_SCRATCH"], "data")
+        return socket.gethostname(), os.environ["SET_UP_ON"], whose()[1], copy.read_text(), copy.parts[1:3]
+
+    Path("data").write_text("staged")
+    note = "export SET_UP_ON=$(hostname); hostname >>evaluations; [ $SET_UP_ON != n01 ] || export ONLY_FIRST=1"
+    setup = [install_greeter(Path.cwd() / "site"), "module load greeter/2", make_venv(Path.cwd() / "venv"), note]
+    function = rh.Task(function=look, setup=setup, stage="data", ranks=6)
+    shell = function.options(function=None, shell='greet $SET_UP_ON $ONLY_FIRST $(cat "$RHAPSODY_SCRATCH/data")')
+    seen = {"ranks": sorted(s.submit(function).result()), "shell": sorted(s.submit(shell).result().stdout.splitlines())}
+    with_a_node_each = [s.submit(function.options(function=met, ranks=None, cores=2), look) for _ in range(3)]
+    seen["alone"] = sorted(future.result() for future in with_a_node_each)
+    return seen | {"evaluations": sorted(Path("evaluations").read_text().split())}
+
+
+def met(function):
+    Path(f"met-{socket.gethostname()}").touch()
+    until(lambda: len(list(Path().glob("met-*"))) == 3)
+    return function()
+
+
+def setup_that_fails_on_one_node():
+    s.submit(rh.Task(command="sleep 600", ranks=6, setup="echo no licence; [ $(hostname) != n03 ]")).result()
+
+
 def kill(pid):
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
@@ -144,4 +171,5 @@ with rh.Session("run") as s:
     save_results(
         *(nodes, functions_everywhere, remote_output, large_values, mpi_function, one_rank_per_node, mpi_command),
         *(lammps, failed_rank, raising_rank, terminated_ranks, too_wide, children_everywhere, service_everywhere),
+        *(environments, setup_that_fails_on_one_node),
     )
