@@ -35,19 +35,18 @@ def run_command(run: Run, args: Sequence[object], place: Place) -> Exited | Fail
     env, encoded = _environment(folder, run.grant[0], template.env)
     try:
         argv = [*template.command, *map(as_argument, args)]
-        if wanted := surroundings_of(template):
-            preparation = _prepared(wanted, argv[0], place)
+        if preparation := (wanted := surroundings_of(template)) and _prepared(wanted, argv[0], place):
             env = preparation.apply(env)
-            if not template.shape.ranks:
-                slot = run.grant[0]
-                argv, env = preparation.command(argv, env, folder, slot.gpu_mask if slot.gpus else "")
-            encoded = _encode(env)
+        is_wrapped = template.shape.ranks or (preparation and preparation.wrapper)
+        if is_wrapped and not template.container and (missing := missing_executable(argv[0], env.get("PATH"), folder)):
+            return missing
         if template.shape.ranks:
             from rhapsody.runtimes.mpi.launch import launch_command
 
-            if not template.container and (missing := missing_executable(argv[0], env.get("PATH"), folder)):
-                return missing
             argv, env = launch_command(run, argv, dict(env), place)
+            encoded = _encode(env)
+        elif preparation:
+            argv, env = preparation.command(argv, env, folder, run.grant[0].gpu_mask if run.grant[0].gpus else "")
             encoded = _encode(env)
         # A group of its own, so that a script's `kill 0` spares the worker.
         pid = os.posix_spawn(_find(argv[0], env), argv, encoded, setpgroup=0, setsigdef=_DEFAULT_SIGNALS)

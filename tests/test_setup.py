@@ -1,6 +1,7 @@
 """`setup`, with real Lmod and a second virtual environment."""
 
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -120,9 +121,19 @@ def test_the_grant_and_env_win_over_setup_but_it_may_extend_a_path(s):
     assert [env.get(name) for name in names] == ["1", "", "env", "more:env", '$(x)\n"y', None]
 
 
-@pytest.mark.parametrize("fields", [{}, {"ranks": 2}], ids=["alone", "ranks"])
+def test_limits_carry_over_and_stay_with_their_task(s):
+    shell = rh.Task(shell="ulimit -s; ulimit -n", setup="ulimit -S -s 12345 -n 321")
+    assert s.submit(shell).result().stdout == "12345\n321\n"
+    assert sorted(s.submit(shell.options(ranks=2)).result().stdout.split()) == ["12345", "12345", "321", "321"]
+    function = rh.Task(function=resource.getrlimit, setup=shell.setup)
+    assert s.submit(function, resource.RLIMIT_NOFILE).result()[0] == 321
+    assert "12345" not in s.submit(shell.options(setup=())).result().stdout
+
+
+@pytest.mark.parametrize("fields", [{}, {"ranks": 2}, {"setup": "ulimit -S -n 321"}], ids=["alone", "ranks", "limits"])
 def test_an_executable_that_setup_does_not_bring_is_named(s, load, fields):
-    assert "no executable 'gret' on PATH" in launch_failure(s.submit(rh.Task(command="gret", setup=load(1), **fields)))
+    task = rh.Task(command="gret", setup=load(1)).options(**fields)
+    assert "no executable 'gret' on PATH" in launch_failure(s.submit(task))
 
 
 def test_a_failed_line_is_named_with_its_output(s, load):

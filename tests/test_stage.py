@@ -41,6 +41,18 @@ def test_one_copy_serves_every_task_and_goes_with_the_run(disk):
     assert os.listdir(disk) == ["unrelated"]
 
 
+def test_the_site_names_the_disk(tmp_path, monkeypatch):
+    Path("site.toml").write_text('version = 1\nlocal_disk = "${DISKS}/fast"\n')
+    monkeypatch.setenv("RHAPSODY_SITE", str(tmp_path / "site.toml"))
+    task = rh.Task(shell='ls "$RHAPSODY_SCRATCH"/*', stage="site.toml")
+    with rh.Session(cores=1) as s:
+        assert "has no $DISKS" in launch_failure(s.submit(task))
+    monkeypatch.setenv("DISKS", str(tmp_path))
+    with rh.Session(cores=1) as s:
+        assert s.submit(task).result().stdout.startswith(f"{tmp_path}/fast/")
+    assert os.listdir("fast") == []
+
+
 def test_setup_finds_the_copy(s):
     executable(Path("-to ols/tool"), "#!/bin/sh\necho $0\n")
     task = rh.Task(command="tool", stage="-to ols", setup='PATH="$RHAPSODY_SCRATCH/-to ols:$PATH"')

@@ -30,6 +30,7 @@ _IMAGES_PYTHON = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec python
 class Preparation:
     surroundings: Surroundings
     changes: setup.Changes
+    wrapper: list[str]
     container: Container | None
     python: str | None
     """What runs the work in place of our Python, or None if the work is a command."""
@@ -41,6 +42,12 @@ class Preparation:
         self, argv: list[str], env: Mapping[str, str], folder: str = "/", gpu_mask: str = ""
     ) -> tuple[list[str], dict[str, str]]:
         """Turns what would start the work into what starts it in its surroundings. `env` has been through `apply`."""
+        argv, env = self._unwrapped(argv, env, folder, gpu_mask)
+        return [*self.wrapper, *argv], env
+
+    def _unwrapped(
+        self, argv: list[str], env: Mapping[str, str], folder: str, gpu_mask: str
+    ) -> tuple[list[str], dict[str, str]]:
         if self.python is None:
             return self.container.command(argv, env, folder, gpu_mask) if self.container else (argv, dict(env))
         env = {**env, INHERITED: os.pathsep.join(sys.path)}
@@ -60,12 +67,13 @@ def prepare(wanted: Surroundings, place: Place, program: str | None = None) -> P
         raise RhapsodyError(f"the workdir {wanted.workdir} does not exist on {place.node}")
     staged = stage.staged(wanted.stage, wanted.workdir, place)
     given = (*wanted.env, *staged.items())
-    changes = staged | (setup.changes(wanted.setup, given, wanted.workdir, place) if wanted.setup else {})
+    changes, wrapper = setup.effect(wanted.setup, given, wanted.workdir, place)
+    changes = staged | changes
     before = enforce.run_environment(place) | dict(given)
     env = setup.changed(before, changes)
     image = container.find(wanted, env, place) if wanted.container else None
     python = None if program is not None else "python3" if image else interpreter.chosen(before, env)
-    preparation = Preparation(wanted, changes, image, python)
+    preparation = Preparation(wanted, changes, wrapper, image, python)
     if python not in (None, sys.executable):
         once(place.scratch, ("python", python, image and image.image), lambda: _check_python(preparation, env, place))
     elif image and program is not None:

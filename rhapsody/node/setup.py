@@ -9,12 +9,14 @@ from tempfile import TemporaryDirectory
 
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
-from rhapsody.node import enforce, trial
+from rhapsody.node import enforce, limits, trial
 from rhapsody.node.once import once
 from rhapsody.node.stage import staged
 
 Changes = dict[str, str | None]
 """Variables, of which those that are None are removed."""
+Effect = tuple[Changes, list[str]]
+"""With what must go in front of a command, so that it has setup's limits."""
 
 _OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 # Not `set -e`, under which the scripts of conda, Spack and oneAPI fail: only the user's own lines are checked.
@@ -43,23 +45,26 @@ def evaluate(
     """All that a task sees on this node, but for what its grant sets. Blocks, and raises `RhapsodyError`."""
     env += tuple(staged(stage, workdir, place).items())
     before = enforce.run_environment(place) | dict(env)
-    return changed(before, changes(setup, env, workdir, place)) if setup else before
+    return changed(before, effect(setup, env, workdir, place)[0])
 
 
-def changes(setup: tuple[str, ...], env: tuple[tuple[str, str], ...], workdir: str, place: Place) -> Changes:
-    """They spare the grant's variables and `env`, so they can be applied last."""
-    return once(place.scratch, ("setup", setup, env, workdir), lambda: _changes(setup, dict(env), workdir, place))
+def effect(setup: tuple[str, ...], env: tuple[tuple[str, str], ...], workdir: str, place: Place) -> Effect:
+    """The changes spare the grant's variables and `env`, so they can be applied last."""
+    if not setup:
+        return {}, []
+    return once(place.scratch, ("setup", setup, env, workdir), lambda: _effect(setup, dict(env), workdir, place))
 
 
 def changed(env: Mapping[str, str], changes: Changes) -> dict[str, str]:
     return {name: value for name, value in {**env, **changes}.items() if value is not None}
 
 
-def _changes(setup: tuple[str, ...], given: dict[str, str], workdir: str, place: Place) -> Changes:
+def _effect(setup: tuple[str, ...], given: dict[str, str], workdir: str, place: Place) -> Effect:
     before = enforce.run_environment(place) | given
-    after = _run(setup, before, workdir, place)
+    after, wrapper = _run(setup, before, workdir, place)
     names = {name for name, _ in before.items() ^ after.items()} - {*_OF_THE_SHELL, *enforce.OF_THE_GRANT}
-    return {name: after.get(name) for name in names if name not in given or _extends(after.get(name), given[name])}
+    kept = (name for name in names if name not in given or _extends(after.get(name), given[name]))
+    return {name: after.get(name) for name in kept}, wrapper
 
 
 def _extends(value: str | None, given: str) -> bool:
@@ -67,7 +72,7 @@ def _extends(value: str | None, given: str) -> bool:
     return value is not None and set(given.split(os.pathsep)) <= set(value.split(os.pathsep))
 
 
-def _run(setup: tuple[str, ...], env: dict[str, str], workdir: str, place: Place) -> dict[str, str]:
+def _run(setup: tuple[str, ...], env: dict[str, str], workdir: str, place: Place) -> tuple[dict[str, str], list[str]]:
     what = f"setup on {place.node}"
     try:
         with TemporaryDirectory(dir=place.scratch) as folder:
@@ -75,8 +80,9 @@ def _run(setup: tuple[str, ...], env: dict[str, str], workdir: str, place: Place
             argv = [shutil.which("bash") or "/bin/bash", "--norc", "-c", _script(setup, reached, result), "setup"]
             code, printed = trial.run(what, argv, env | {"PWD": workdir}, workdir)
             if not code and result.exists():
-                entries = (os.fsdecode(entry).partition("=") for entry in result.read_bytes().split(b"\0"))
-                return {name: value for name, _, value in entries if name}
+                report, *variables = os.fsdecode(result.read_bytes()).split("\0")
+                after = {name: value for name, _, value in (entry.partition("=") for entry in variables) if name}
+                return after, limits.wrapper(Path(limits.REPORT).read_text(), report)
             line = setup[int(reached.read_text()) if reached.exists() else 0]
     except OSError as error:
         raise RhapsodyError(f"{what} could not run: {error}") from None
@@ -89,4 +95,5 @@ def _script(setup: tuple[str, ...], reached: Path, result: Path) -> str:
         f"builtin echo {number} >|{shlex.quote(str(reached))}; eval {shlex.quote(line)}"
         for number, line in enumerate(setup)
     ]
-    return "\n".join([_PROLOGUE, *lines, f"/usr/bin/env -0 >|{shlex.quote(str(result))}"])
+    report = f"""builtin printf '%s\\0' "$(<{limits.REPORT})"; /usr/bin/env -0"""
+    return "\n".join([_PROLOGUE, *lines, f"{{ {report}; }} >|{shlex.quote(str(result))}"])

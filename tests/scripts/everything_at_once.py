@@ -33,7 +33,7 @@ with rh.Session("run") as s:
         for future in [s.submit(rh.Task(function=os.getpid, runtime=engine)) for engine in ("dask", "ray")]:
             future.result()
     s.submit(own_mpi_world).result()
-    s.submit(rh.Task(function=linger, **spread), "rank")
+    s.submit(rh.Task(function=linger, stage=__file__, **spread), "rank")
     s.submit(linger, "function")
     s.submit(rh.Task(shell="setsid sleep 600 & touch shell.started; sleep 600"))
     script = (

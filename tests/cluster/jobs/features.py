@@ -40,6 +40,9 @@ class Located:
     def host(self):
         return socket.gethostname()
 
+    def process(self):
+        return socket.gethostname(), os.getpid()
+
 
 def nodes():
     return [(node.name, node.cores, node.gpus) for node in s.allocation.nodes]
@@ -126,7 +129,7 @@ def service_everywhere():
         "used": sorted({host for _, host, _ in model.map(range(3000))}),
         "large": float(model.call(np.ones(3_000_000))[0].sum() + model.call(np.ones(3_000_000))[0].sum()),
     }
-    pids = {host: pid for _, host, pid in model.map(range(3000))}
+    pids = dict(model.broadcast("process"))
     calls = [model.submit(number) for number in range(5000)]
     for future in on_every_core(lambda: socket.gethostname() == "n02" and kill(pids["n02"])):
         future.result()

@@ -4,7 +4,7 @@ set -eu
 
 look() {
     srun --overlap -N3 -n3 --ntasks-per-node=1 bash -c \
-        'ls -A /dev/shm; find /var/tmp -type s -not -path "*/slurmd/*"; cat /proc/[0-9]*/comm 2>/dev/null; true' |
+        'ls -A /dev/shm; find /var/tmp -name "*-staged" -o -type s -not -path "*/slurmd/*"; cat /proc/[0-9]*/comm 2>/dev/null; true' |
         grep -v -x -E 'bash|cat|grep|slurmd|slurm_script|kill_and_look.s' | sort || true
 }
 
