@@ -14,9 +14,18 @@ MOST_DEPTH = 32
 MOST_ALIASED = 1_000_000
 """Of the values that aliases repeat. A long text counts as one for every 100 characters."""
 
+NO_BREAK_SPACE = "has a no-break space, as text from a web page may. Type a plain one"
+
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TOO_DEEP = f"lists and mappings are nested more than {MOST_DEPTH} deep, which is the most"
 _QUOTE = "put the whole value in quotes"
+_OTHER_WORDS = {
+    **dict.fromkeys(("walltime", "time", "time_limit"), "timeout"),
+    **dict.fromkeys(("depends", "depends_on", "dependencies", "needs"), "after"),
+    **dict.fromkeys(("ntasks", "np", "nprocs"), "ranks"),
+    **dict.fromkeys(("cpus", "cpus_per_task", "threads"), "cores"),
+}
+"""Of Slurm and other tools, for which the nearest spelling would be a wrong hint."""
 
 
 class Text(str):
@@ -48,7 +57,9 @@ class Fields(dict[str, "Node"]):
         for key in self:
             if key not in known:
                 hint = suggest(key, sorted(known), f"{what}s")
-                if ":" in key:
+                if (meant := _OTHER_WORDS.get(key.lower().replace("-", "_"), "")) in known:
+                    hint = f"Did you mean {meant!r}?"
+                elif ":" in key:
                     hint = "Put a space after the colon."
                 raise Mistake(self.line_of(key), f"unknown {what} {key!r:.80}. {hint}")
 
@@ -206,7 +217,9 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> Mistake:
         return Mistake(line + 1, _TOO_DEEP)
     if "\xa0" in lines[began] + text + lines[max(0, found - 1)]:
         line = next(near for near in (found, began, found - 1) if "\xa0" in lines[near])
-        fix = "This line has a no-break space, as text from a web page may. Type a plain one"
+        fix = f"This line {NO_BREAK_SPACE}"
+    elif text.startswith("```"):
+        fix = "This line is Markdown's. Remove it"
     elif "escape" in problem or "hexdecimal" in problem:
         fix = "A backslash is special in double quotes. Use single ones"
     elif "quoted scalar" in context:

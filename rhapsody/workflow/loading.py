@@ -18,7 +18,18 @@ from rhapsody.specs.task import Task
 from rhapsody.specs.units import format_size
 from rhapsody.submitting.templates import route
 from rhapsody.workflow import functions
-from rhapsody.workflow.document import Fields, Items, Node, Text, is_blank, mapping, read_document, text_of
+from rhapsody.workflow.document import (
+    NO_BREAK_SPACE,
+    Fields,
+    Items,
+    Node,
+    Text,
+    is_blank,
+    mapping,
+    read_document,
+    text_of,
+    texts,
+)
 from rhapsody.workflow.fields import build, checked, plain
 from rhapsody.workflow.mistakes import Mistake, suggest, within
 from rhapsody.workflow.order import MOST_DEPENDENCIES, Link, in_order, named, paired
@@ -76,6 +87,7 @@ def load(file: str | os.PathLike[str]) -> Workflow:
         for step in workflow.steps.values():
             with within(f"tasks.{step.name}"):
                 _check_rows(workflow, step)
+            _note_no_break_spaces(workflow, step.node)
     return workflow
 
 
@@ -231,3 +243,11 @@ def _note_small_memory(workflow: Workflow, memory: int | None, node: Fields) -> 
     if memory and memory < 1 << 20:
         cause = f"memory is only {format_size(memory)}. A number alone counts bytes, where Slurm would count MiB"
         workflow.notes.append(f"{workflow.file}:{node.line_of('memory')}: {cause}")
+
+
+def _note_no_break_spaces(workflow: Workflow, node: Fields) -> None:
+    """Bash does not split at one. It is not refused, since a script may mean to print it."""
+    for key in ("shell", "setup"):
+        for text in texts(node.get(key, Items())):
+            if (position := text.find("\xa0")) >= 0:
+                workflow.notes.append(f"{workflow.file}:{text.line_of(position)}: {key} {NO_BREAK_SPACE}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from rhapsody.specs.task import _SHELL_OPERATORS
-from rhapsody.workflow.document import Fields, Items, Node, Text, mapping, text_of
+from rhapsody.workflow.document import NO_BREAK_SPACE, Fields, Items, Node, Text, mapping, text_of
 from rhapsody.workflow.functions import Arguments
 from rhapsody.workflow.mistakes import Mistake
 from rhapsody.workflow.placeholders import GAP, Pattern, Scope, Values
@@ -118,7 +118,11 @@ def words_of(node: Node, field: str, scope: Scope, reserved: tuple[str, ...] = (
 def _refuse_shell_syntax(command: Pattern) -> None:
     # With each quoted or escaped stretch blanked out, what is left would mean something to a shell.
     bare = _QUOTED.sub("_", command.text.replace("\\\n", " ")).strip()
+    if "\xa0" in bare:
+        raise Mistake(command.line, f"this command {NO_BREAK_SPACE}, or put it in quotes")
     fix = "Use shell in place of command"
+    if assigned := re.match(r"([A-Za-z_]\w*)=", bare):
+        raise Mistake(command.line, f"a command runs without a shell, so it cannot set {assigned[1]}. Put that in env")
     for word in bare.split():
         if word in _SHELL_OPERATORS or re.match(r"[12&]?>|<\w", word):
             shown = word.replace(GAP, "...")

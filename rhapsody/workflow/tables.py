@@ -80,7 +80,7 @@ def _doubts(table: Table, wanted: Collection[str]) -> Iterator[tuple[int, str]]:
             elif _LOCAL_NUMBER.fullmatch(cell):
                 yield line, f"{name} is {cell!r:.40}, and is passed on so. Most programs need a number such as 1234.5"
             elif 2 * len(others) < len(table.rows):
-                yield line, f"{name} is {cell!r:.40}, but a number in most rows. If this row is no task, remove it"
+                yield line, f"{name} is {cell!r:.40}, but a number in most rows. Correct it, or remove the row"
             else:
                 continue
             break

@@ -87,6 +87,12 @@ def test_a_memory_that_slurm_would_read_otherwise_is_pointed_out(loaded):
     assert not loaded(f"{TASK}    memory: 24000M").notes
 
 
+def test_a_no_break_space_is_kept_in_quotes_and_pointed_out_in_a_script(loaded, argvs):
+    assert argvs("tasks:\n  a:\n    command: echo '1\xa0K'") == [["echo", "1\xa0K"]]
+    [note] = loaded("tasks:\n  a:\n    shell: |\n      ls\n      ls\xa0-l").notes
+    assert note.startswith("flow.yaml:5: shell has a no-break space")
+
+
 def test_a_function_gets_numbers_and_what_it_names(calls):
     Path("mine.py").write_text(FUNCTIONS)
     [call] = calls("""
@@ -126,6 +132,8 @@ MISTAKES = [
     (f"{TASK}version: 2", 4, "reads version 1"),
     (f"{TASK}task: {{}}", 4, "unknown key 'task'. Did you mean 'tasks'?"),
     (f"{TASK}    rank: 2", 4, "tasks.a: unknown field 'rank'. Did you mean 'ranks'?"),
+    (f"{TASK}    walltime: 12:00:00", 4, "unknown field 'walltime'. Did you mean 'timeout'?"),
+    (f"{TASK}    cpus: 2", 4, "Did you mean 'cores'?"),
     (f"{TASK}    restart:\n      when: x\n      sigal: TERM", 6, "Did you mean 'signal'?"),
     (f"{TASK}    restart:\n      when: x\n      args: y\n      signal: NONE", 7, "'NONE' is not a signal"),
     (f"{TASK}    command: ls", 4, "duplicate key 'command', which line 3 has too"),
@@ -154,11 +162,14 @@ MISTAKES = [
     (f"{TASK}    for_each: points.csv", 4, "does not exist"),
     (f"{TASK}    for_each: {{n: [1]}}\n  b: {{command: ls, after_each: a, for_each: {{n: [1.0]}}}}", 5, "n=1.0"),
     ("tasks:\n  a:\n    command: sort x > y", 3, "Use shell"),
+    ("tasks:\n  a:\n    command: OMP_NUM_THREADS=2 lmp", 3, "cannot set OMP_NUM_THREADS. Put that in env"),
     ("tasks:\n  a:\n    command: echo 'x", 3, "no closing quotation"),
     ("tasks:\n  a:\n    command: {exe} -v", 3, "put the whole value in quotes"),
     ("tasks:\n  a:\n    command: echo a: b", 3, "put the whole value in quotes"),
     ("tasks:\n  a:\n\tcommand: ls", 3, "a tab indents"),
     ("tasks:\n  a:\n    command:\xa0ls\n    ranks: 2", 3, "no-break space"),
+    ("tasks:\n  a:\n    command: ls\xa0-l", 3, "this command has a no-break space"),
+    (f"```yaml\n{TASK}```", 1, "Markdown's. Remove it"),
     ("tasks:\n  a:\n    command: !!python/name:os.getcwd ''", 3, "YAML tag"),
     ('tasks:\n  a:\n    command: "a\\0"', 3, "NUL"),
     (f"{TASK}---\n{TASK}", 5, "a second document"),
