@@ -1,5 +1,6 @@
 """Site profiles: reading them, and what a session takes from them."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 import rhapsody as rh
 from rhapsody.messages.allocation import NodeInfo, Site
 from rhapsody.node.machine import with_binding
-from rhapsody.slurm.profile import load_profile
+from rhapsody.slurm.profile import load_profile, site_names
+from support import ROOT
 
 OURS = """version = 1
 partition = "gpu"
@@ -63,6 +65,16 @@ def test_a_mistake_is_reported_with_file_line_cause_and_fix(right, wrong, messag
     with pytest.raises(rh.SpecError) as raised:
         profile(OURS.replace(right, wrong))
     assert str(raised.value).startswith(message)
+
+
+def test_the_manual_agrees_with_the_profiles():
+    page = (ROOT / "docs/sites.md").read_text()
+    assert profile(re.search(r"(?s)```toml\n(.*?)```", page)[1]).site.max_steps == 50
+    for name in set(site_names()) - {"generic"}:
+        built_in = load_profile(name)
+        assert built_in.untested
+        row = re.search(rf"(?m)^\| `{name}` \| {built_in.cores} cores, {built_in.gpus} GPUs .*", page)[0]
+        assert f"| `{built_in.site.local_disk}` | {built_in.site.max_steps or ''}" in row
 
 
 def test_a_profile_in_another_encoding_is_refused():

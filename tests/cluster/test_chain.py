@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from rhapsody.slurm.profile import site_names
+from support import ROOT
 
 SBATCH = '"$python" -m rhapsody sbatch'
 UNTIL_ALL_END = 'while [ -n "$(squeue --noheader)" ]; do sleep 0.3; done; scontrol --oneliner show job >jobs'
@@ -119,3 +120,15 @@ def test_lammps_reaches_its_last_step_through_a_chain_of_one_minute_jobs(cluster
     assert list(map(float, energies)) == pytest.approx([-2.28] * 120, abs=0.03)  # as in LAMMPS's own melt example
     assert sorted((folder / "ran").read_text().splitlines()) == ["before 1", "before 2", "before 3", "last"]
     assert not any("Traceback" in log.read_text() for log in folder.glob("slurm-*.out"))
+
+
+@pytest.mark.soak
+def test_the_guide_works_as_it_is_written(cluster):
+    page = (ROOT / "docs/guide.md").read_text()
+    _install, *before, watching = re.findall(r"(?s)```sh\n(.*?)```", page)
+    script, printed = re.search(r"(?s)```python\n(.*?)```\n\n```text\n(.*?)```", page).groups()
+    prepare = f'set -e; PATH=$(dirname "$python"):$PATH; echo {shlex.quote(script)} >campaign.py'
+    folder = cluster("\n".join([prepare, *before, UNTIL_ALL_END, f"exec >watched\n{watching}"]))
+    assert [state for _, state, _ in jobs_in(folder)] == ["COMPLETED", "COMPLETED"]
+    assert printed in (folder / "slurm-2.out").read_text()
+    assert "3 done" in (folder / "watched").read_text()
