@@ -75,11 +75,13 @@ def _read_toml(path: Path, source: str) -> Table:
         values = tomllib.loads(source)
     except tomllib.TOMLDecodeError as error:
         cause, _, where = str(error).partition(" (at ")
-        line = int(found[0]) if (found := re.search(r"\d+", where)) else len(source.splitlines())
-        twice = re.search("overwrite|twice|[Dd]uplicate", cause)
-        fix = (
-            "Give each key once" if twice else 'A profile is TOML: write `key = value`, with text in "straight quotes"'
-        )
+        line = int(found[0]) if (found := re.search(r"\d+", where)) else source.rstrip().count("\n") + 1
+        if re.search("overwrite|twice|[Dd]uplicate", cause):
+            fix = "Give each key once"
+        elif "\xa0" in source.split("\n")[line - 1]:
+            fix = "This line has a no-break space, as text from a web page may. Type a plain one"
+        else:
+            fix = 'A profile is TOML: write `key = value`, with text in "straight quotes"'
         raise SpecError(f"{path}:{line}: {cause}. {fix}") from None
     return Table(path, values, _toml_lines(source))
 

@@ -49,6 +49,7 @@ def test_a_users_own_profile_is_read(saved):
         ('"gpu"', "gpu", 'ours.toml:2: Invalid value. A profile is TOML: write `key = value`, with text in "straight'),
         ('"gpu"', '"a\\nb"', "ours.toml:2: partition: '--partition=a\\nb' has a line break"),
         ("gpus = 2", "gpus = 2\ngpus = 3", "ours.toml:4: Cannot overwrite a value. Give each key once"),
+        ("gpus = 2", "gpus =\xa02", "ours.toml:3: Invalid value. This line has a no-break space"),
         ("gpus = 2", "gpus = 3", "ours.toml:4: binding: give one range of CPUs for each GPU: gpus is 3, and this has"),
         ('"4-7"', '"7-4"', "ours.toml:4: binding: '7-4' is not a range of CPUs, such as '8-15'"),
         ("openmpi", "open_mpi", "ours.toml:5: mpi.open_mpi: unknown key. Did you mean 'openmpi'?"),
