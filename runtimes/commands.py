@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 _inherited = dict(os.environ)
 _preparations: dict[tuple[Surroundings, str], "Preparation"] = {}
 # Python ignores two signals of its own accord. Naming the others too saves the child a system call for each.
+# SIGUSR1 is left out, since a worker ignores it only for a program that is to inherit that.
 _DEFAULT_SIGNALS = [
     int(signum)
-    for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGUSR1}
     if signum in (signal.SIGPIPE, signal.SIGXFSZ) or signal.getsignal(signum) != signal.SIG_IGN
 ]
 

@@ -1,10 +1,11 @@
 """An attempt of a program that has a `Restart`: how it goes on, and how it is told to stop."""
 
 import os
+import signal
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from math import inf
 from pathlib import Path
 
@@ -39,7 +40,8 @@ def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: P
     stopper = _Stopper(run, plan, folder, place)
     stopper.start()
     try:
-        result = run_command(run, args, place)
+        with _deaf_to_the_warning() if plan.signal != signal.SIGUSR1 else nullcontext():
+            result = run_command(run, args, place)
     finally:
         stopper.ended.set()
         stopper.join()
@@ -48,6 +50,16 @@ def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: P
     if isinstance(result, Exited) and plan.stop_file and os.path.exists(plan.stop_file):
         return Failure("exit", f"has not finished: something else created its stop file {plan.stop_file!r} in {folder}")
     return result
+
+
+@contextmanager
+def _deaf_to_the_warning() -> Iterator[None]:
+    """Slurm can send SIGUSR1 to every process, which must not kill a program that is stopped in another way."""
+    handler = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
 
 
 class _Stopper(threading.Thread):

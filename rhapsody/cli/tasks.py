@@ -36,4 +36,6 @@ def _ending(task: TaskHistory, history: History) -> str:
     if task.state == "done":
         return f"is done: it ran on {task.node}" + (f", at attempt {task.attempts}" if task.attempts > 1 else "")
     cause = history.ended.cause if history.ended else "it was killed"
+    if history.ended and history.ended.out_of_time:
+        return f"is left for the next run: this one was out of time, since {cause}"
     return f"had not ended when the run did{f': {cause}' if cause else ''}"

@@ -28,7 +28,8 @@ class Advance:
                 self.is_certain = True
 
     def was_made(self) -> bool:
+        """A log that has grown counts only if there is something to go on from."""
         return self.is_certain or any(
-            newest_match(plan, folder, began) or progress_size(plan, folder) > size
+            newest_match(plan, folder, began) or (progress_size(plan, folder) > size and newest_match(plan, folder, 0))
             for plan, folder, began, size in self._restartable.values()
         )

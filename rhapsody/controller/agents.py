@@ -1,5 +1,6 @@
 """The controller's links to its agents, and whether their nodes are alive."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from itertools import count
 
@@ -8,6 +9,9 @@ from rhapsody.messages import services, tasks
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import NodeLost, Probe, Stop
 from rhapsody.wire.channel import Channel
+
+_FAREWELL_SECONDS = 0.5
+"""How long a node's step has to say why its link has closed. If that is SIGTERM, no task is to fail."""
 
 
 class Agents:
@@ -65,7 +69,8 @@ class Agents:
 
     def on_close(self, channel: Channel) -> None:
         if channel in self._nodes:
-            self.lose(self._nodes[channel], "it no longer answers")
+            node = self._nodes[channel]
+            asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self.lose, node, "it no longer answers")
 
     def lose(self, node: str, cause: str) -> None:
         if channel := self._channels.pop(node, None):

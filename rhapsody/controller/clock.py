@@ -10,7 +10,7 @@ from math import inf
 
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import Notice, Stop, TimeLeft
+from rhapsody.messages.control import JobSpan, Notice, Stop, TimeLeft
 from rhapsody.slurm.job import Span, ask_span, job_id, read_span
 from rhapsody.specs.units import format_duration, parse_duration
 
@@ -23,34 +23,28 @@ _KILL_WAIT_SECONDS = 30.0
 _EARLY_SECONDS = 60.0
 """How early Slurm's `--signal` can come."""
 _PATIENCE_SECONDS = 3.0
-_ANSWER_SECONDS = 5.0
-"""The last question goes out this long before the stop, which does not wait for the answer."""
+"""What a task that cannot be told to stop gets, after a signal that is not a warning of the job's end."""
 
 
 class Clock:
-    def __init__(self, poll_seconds: float, post: Callable[[Message], None], say: Callable[[Notice], None]) -> None:
+    def __init__(self, poll_seconds: float, post: Callable[[Message], None], say: Callable[[Message], None]) -> None:
         self._poll_seconds, self._post, self._say = poll_seconds, post, say
-        self._job = job_id(os.environ)
         self._wanted_lead = _wanted_lead()
-        self._end = self._limit = inf
-        """The end is on the monotonic clock."""
+        self._end = inf
+        """On the monotonic clock."""
         self._lead = 0.0
-        self._asked = -inf
-        self._confirmed = self._told = False
-        if span := read_span(os.environ, time.time()):
-            self._learn(span)
-        elif self._job:
+        self._stated = read_span(os.environ, time.time())
+        job = job_id(os.environ)
+        # A job that has outlived its variables has had its limit raised.
+        if job and not (self._stated and self._stated.end > time.time()):
             post(TimeLeft(None))
-            self._ask()
+            self._ask(job, is_last=False)
+        elif self._stated:
+            self._learn(self._stated)
 
     def due(self, now: float) -> Stop | None:
         left = self._end - now
-        if left <= self._lead + _ANSWER_SECONDS and not self._confirmed:
-            self._confirmed = True
-            if self._job and now - self._asked >= self._poll_seconds:
-                self._ask()
-        # A session can begin after the end that the job's variables name, if the limit was raised.
-        if left > self._lead or (not self._told and now - self._asked < _ANSWER_SECONDS):
+        if left > self._lead:
             return None
         seconds = _usable(left)
         return Stop(f"the job's walltime ends in {format_duration(max(left, 0))}", seconds, seconds)
@@ -66,39 +60,39 @@ class Clock:
     def left(self, now: float) -> float:
         return self._end - now
 
-    def _ask(self) -> None:
-        def ask(job: str) -> None:
-            answer: Span | RhapsodyError
-            try:
-                answer = ask_span(job)
-            except RhapsodyError as error:
-                answer = error
+    def _ask(self, job: str, is_last: bool) -> None:
+        def ask() -> None:
             with suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(self._on_answer, answer)
+                try:
+                    loop.call_soon_threadsafe(self._on_answer, ask_span(job))
+                except RhapsodyError as error:
+                    loop.call_soon_threadsafe(self._on_error, job, error, is_last)
 
         loop = asyncio.get_running_loop()
-        self._asked, self._told = time.monotonic(), False
-        threading.Thread(target=ask, args=(self._job,), name="squeue", daemon=True).start()
+        threading.Thread(target=ask, name="squeue", daemon=True).start()
 
-    def _on_answer(self, answer: Span | RhapsodyError) -> None:
-        self._told = True
-        if isinstance(answer, Span):
-            self._learn(answer)
-        elif self._end == inf:
-            self._say(Notice(f"{answer}. The job's end is not known, so only a signal will stop this run in time"))
+    def _on_answer(self, span: Span) -> None:
+        if span.end < inf:
+            self._say(JobSpan(int(span.start), int(span.end)))
+        self._learn(span)
+
+    def _on_error(self, job: str, error: RhapsodyError, is_last: bool) -> None:
+        if self._stated:
+            self._learn(self._stated)
+        elif not is_last:
+            self._say(Notice(f"{error}. While the job's end is not known, only a signal stops this run in time"))
             self._post(TimeLeft(inf))
+            asyncio.get_running_loop().call_later(self._poll_seconds, self._ask, job, True)
 
     def _learn(self, span: Span) -> None:
-        now = time.monotonic()
-        end, self._limit = now + span.end - time.time(), span.end - span.start
-        self._confirmed = self._confirmed and end < self._end + 1
-        self._end = end
+        left, limit = span.end - time.time(), span.end - span.start
+        self._end = time.monotonic() + left
         if self._wanted_lead is None:
-            self._lead = min(_LEAD_SECONDS, _LEAD_SHARE * self._limit)
+            self._lead = min(_LEAD_SECONDS, _LEAD_SHARE * limit)
         else:
-            self._lead = min(self._wanted_lead, _MOST_LEAD_SHARE * self._limit)
+            self._lead = min(self._wanted_lead, _MOST_LEAD_SHARE * limit)
         closing = self._lead - _usable(self._lead)
-        self._post(TimeLeft(end - now - closing, self._limit - closing))
+        self._post(TimeLeft(left - closing, limit - closing))
 
 
 def _usable(left: float) -> float:

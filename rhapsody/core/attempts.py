@@ -111,7 +111,8 @@ class Attempts:
         task_id = task.submission.task
         if task_id in self._children.parents:  # its node was lost before the report on the task ahead of it came
             yield from self._children.on_attempt_ended(task_id)
-        if task.group and (task.group.culprit or self._cancellations.is_terminated(task) or self._lost(lease)):
+        must_end = self._walltime.stop or self._cancellations.is_terminated(task)
+        if task.group and (task.group.culprit or must_end or self._lost(lease)):
             yield from self._end(lease, task, Outcome(task_id, task.attempts, lease.node, failure=CANCELLED))
             return
         task.lease = 0

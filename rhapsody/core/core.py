@@ -87,7 +87,9 @@ class Core:
         if self.children.lenders or self.supervisor.missing or self.ledger.claimed:
             self.leases.emptied = None
             commands += self._serve_claims()
-        if not self.walltime.stop:
+        if self.walltime.stop:
+            self.scheduler.halt()
+        else:
             if self.walltime.is_limited:
                 commands += self.walltime.hold_back(now)
             commands += self.scheduler.schedule(now)

@@ -94,6 +94,10 @@ class Scheduler:
         if self.first and not self.first.tasks:
             self.first = None
 
+    def halt(self) -> None:
+        self.first = None
+        self._end_reservation()
+
     def is_crowded(self, lane: Lane) -> bool:
         """Each waiting parent is a process, and lends its cores to the next of its kind unless that is held back."""
         most = max(self._ledger.cores, _FEWEST_WAITING_PARENTS)

@@ -45,7 +45,7 @@ class History:
     @property
     def state(self) -> str:
         if self.ended:
-            return "aborted" if self.ended.cause else "finished"
+            return "out of time" if self.ended.out_of_time else "aborted" if self.ended.cause else "finished"
         return "running" if self.live else "killed"
 
     @property

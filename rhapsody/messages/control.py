@@ -169,6 +169,13 @@ class TimeLeft(Message):
     whole: float = inf
 
 
+class JobSpan(Message):
+    """What squeue has said, in seconds since the epoch. The script keeps it, so that its next session need not ask."""
+
+    start: int
+    end: int
+
+
 class Signalled(Message):
     """The script or a node has got SIGUSR1 or SIGTERM."""
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-import signal
 import sys
+from contextlib import suppress
+from functools import partial
 
 from msgspec import json
 from msgspec.structs import replace
@@ -53,9 +54,14 @@ def main() -> None:
     # Standard output tells the controller that this node has ended, so nothing else may write to it.
     farewell = os.dup(1)
     os.dup2(2, 1)
-    trouble = keeper.keep(lambda heartbeat: run_agent(join, place, heartbeat), place.scratch, lifeline=0)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.write(farewell, f"{place.node} its agent {trouble or 'has ended'}\n".encode())
+
+    def say(what: str) -> None:
+        with suppress(BrokenPipeError):
+            os.write(farewell, f"{place.node} its agent {what}\n".encode())
+
+    # There is no time to save after SIGTERM: Ray ends at it, and if srun has got it too, SIGKILL follows at once.
+    run = partial(run_agent, join, place)
+    say(keeper.keep(run, place.scratch, lifeline=0, on_sigterm=partial(say, keeper.TERMINATED)) or "has ended")
 
 
 main()

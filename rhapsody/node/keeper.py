@@ -25,8 +25,16 @@ _staged: set[str] = set()
 """Outlasts the scratch folder, since a task that saw half of its data set might end with a wrong result."""
 
 
-def keep(main: Callable[[Heartbeat], object], scratch: str, lifeline: int | None = None) -> str:
-    """Runs `main` in a child until it ends or falls silent, or `lifeline` ends. Tells what went wrong."""
+def keep(
+    main: Callable[[Heartbeat], object],
+    scratch: str,
+    lifeline: int | None = None,
+    on_sigterm: Callable[[], object] | None = None,
+) -> str:
+    """Runs `main` in a child until it ends or falls silent, or `lifeline` ends. Tells what went wrong.
+
+    SIGTERM ends it too if there is an `on_sigterm`, which is called first.
+    """
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # for all that the child starts, Ray included
@@ -37,7 +45,7 @@ def keep(main: Callable[[Heartbeat], object], scratch: str, lifeline: int | None
     try:
         # After the fork, since it is slow, and not at the end, when the file system may be what has failed.
         import_module("rhapsody.node.family")
-        return _watch(child, scratch, beats, lifeline)
+        return _watch(child, scratch, beats, lifeline, on_sigterm)
     finally:
         sweep(scratch)
 
@@ -97,7 +105,7 @@ def _run_child(main: Callable[[], object], scratch: str) -> NoReturn:
         os._exit(code)
 
 
-def _watch(child: int, scratch: str, beats: int, lifeline: int | None) -> str:
+def _watch(child: int, scratch: str, beats: int, lifeline: int | None, on_sigterm: Callable[[], object] | None) -> str:
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     for signum in (signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, END):
@@ -108,16 +116,17 @@ def _watch(child: int, scratch: str, beats: int, lifeline: int | None) -> str:
             poller.register(fd, select.POLLIN)
     parent, deadline = os.getppid(), None
     # Counted in waits, not read off a clock, so that a suspended job or laptop wakes up with its run alive.
-    silent, terminated = 0, False
+    silent = 0
     while (status := _reap().get(child)) is None:
         ready = dict(poller.poll(1000))
         got = set(os.read(signals, 4096)) if signals in ready else set()
         for signum in (signal.SIGTERM, signal.SIGUSR1):
             if signum in got:
                 flags.put(scratch, flags.SIGNALLED + signum.name)
-        # In a step, SIGKILL follows at once if srun has got SIGTERM too.
-        terminated |= lifeline is not None and signal.SIGTERM in got
-        told_to_end = terminated or bool(got & {signal.SIGHUP, signal.SIGINT, END})
+        told_to_end = bool(got & {signal.SIGHUP, signal.SIGINT, END})
+        if on_sigterm and signal.SIGTERM in got:
+            on_sigterm()
+            told_to_end = True
         silent = 0 if beats in ready and os.read(beats, 4096) else silent + (not ready)
         if lifeline in ready and not os.read(lifeline, 4096):
             poller.unregister(lifeline)
@@ -130,8 +139,6 @@ def _watch(child: int, scratch: str, beats: int, lifeline: int | None) -> str:
             return f"was ended, since it gave no sign of life for {SILENCE_SECONDS} s"
         if deadline and time.monotonic() > deadline:
             return "did not end when it was told to"
-    if terminated:
-        return TERMINATED
     code = os.waitstatus_to_exitcode(status)
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}" if code else ""
 

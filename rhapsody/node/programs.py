@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-_SHELLS = (b"bash", b"sh", b"dash", b"zsh", b"ksh")
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _SIGINT, _SIGVTALRM = 2, 26
 
 
@@ -30,10 +30,17 @@ def _handlers(pid: int, signum: int) -> list[int]:
             status = {name: value.strip() for name, _, value in (line.partition(b":") for line in lines)}
     except OSError:
         return []
-    is_shell = status[b"Name"] in _SHELLS
+    is_shell = _executable(pid) in _SHELLS
     caught = int(status.get(b"SigCgt", b"0"), 16) | (0 if is_shell else int(status.get(b"SigBlk", b"0"), 16))
     handles = caught >> signum - 1 & 1
     # A shell catches SIGINT of its own accord, and every signal if it has a trap on EXIT.
     if handles and not (is_shell and (signum == _SIGINT or caught >> _SIGVTALRM - 1 & 1)):
         return [pid]
     return [found for child in children(pid) for found in _handlers(child, signum)] or [pid] * handles
+
+
+def _executable(pid: int) -> str:
+    """Not the process's name, which for a script is that of the script."""
+    with suppress(OSError):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return ""

@@ -13,6 +13,13 @@ from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.journal import RUN_LOG
 from rhapsody.session.run_dir import script_name
 
+_job_spans: dict[str | None, dict[str, str]] = {}
+
+
+def remember_job_span(start: int, end: int) -> None:
+    """Later controllers get it as a newer Slurm would give it."""
+    _job_spans[os.environ.get("SLURM_JOB_ID")] = {"SLURM_JOB_START_TIME": str(start), "SLURM_JOB_END_TIME": str(end)}
+
 
 class ControllerProcess:
     def __init__(
@@ -79,7 +86,7 @@ def _scratch_base() -> str:
 
 def _environment() -> dict[str, str]:
     """The run's processes start in other folders than the script."""
-    env = dict(os.environ)
+    env = os.environ | _job_spans.get(os.environ.get("SLURM_JOB_ID"), {})
     if env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
     return env

@@ -150,12 +150,18 @@ class Session(concurrent.futures.Executor):
                 return
         else:
             try:
-                if tracker.stopping and getattr(error, "reason", None) == "walltime":
-                    tracker.link.join()  # a service call has failed early, and tasks are still saving
+                if tracker.stopping and not isinstance(error, KeyboardInterrupt):
+                    tracker.link.join()  # tasks are still saving
             finally:
                 self._close(f"the script raised {kind.__name__}")
-        if tracker.out_of_time and not isinstance(error, KeyboardInterrupt):
-            self._exit_out_of_time()
+            if not (tracker.out_of_time and isinstance(error, Exception)):
+                return
+            from rhapsody.session.leaving import is_walltime
+
+            if not is_walltime(error):
+                # Most likely the stop caused it. If not, it comes again in the next run.
+                tracker.display.say(f"while the run stopped, the script raised {error!r:.500}")
+        self._exit_out_of_time()
 
     def _on_signal(self, name: str) -> None:
         self._signal = name

@@ -15,6 +15,7 @@ _replaced: dict[int, Any] = {}
 """The handlers that were there before ours."""
 _tapped: dict[int, int] = {}
 """The pipe that each signal is noted in, where no handler could be set."""
+_tapping = threading.RLock()
 _interruptions: list[BaseException] = []
 
 
@@ -28,14 +29,25 @@ def listen(listener: Callable[[str], None]) -> None:
         if threading.current_thread() is threading.main_thread():
             _replaced[signum] = signal.signal(signum, _on_signal)
         else:
-            _tap(signum, chain=callable(theirs))
+            with _tapping:
+                if signum not in _tapped:
+                    _tap(signum, chain=callable(theirs))
+
+
+def tap_new_handlers() -> None:
+    """A handler that the script sets inside its block replaces ours, and the run must still hear of the signal."""
+    with _tapping:
+        for signum in _SIGNALS if _listeners else ():
+            if callable(theirs := signal.getsignal(signum)) and theirs is not _on_signal and signum not in _tapped:
+                _tap(signum, chain=True)
 
 
 def stop_listening(listener: Callable[[str], None]) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
-    if not _listeners:
-        _restore()
+    with _tapping:
+        if not _listeners:
+            _restore()
 
 
 def interrupt_main(error: BaseException) -> bool:
@@ -81,17 +93,21 @@ def _tap(signum: int, chain: bool) -> None:
 
 
 def _restore() -> None:
+    in_main = threading.current_thread() is threading.main_thread()
     while _tapped:
         signum, writing = _tapped.popitem()
         faulthandler.unregister(signum)
         os.close(writing)
-    if threading.current_thread() is threading.main_thread():
-        for signum, theirs in _replaced.items():
-            if signal.getsignal(signum) is _on_signal:
-                signal.signal(signum, theirs)
+        if in_main and (theirs := signal.getsignal(signum)) is not None:
+            signal.signal(signum, theirs)  # which may be newer than what faulthandler has put back
+    for signum, theirs in _replaced.items() if in_main else ():
+        if signal.getsignal(signum) is _on_signal:
+            signal.signal(signum, theirs)
 
 
 def _forget_in_forked_child() -> None:
+    global _tapping
+    _tapping = threading.RLock()
     _listeners.clear()
     _restore()
 

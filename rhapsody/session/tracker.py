@@ -16,7 +16,8 @@ from rhapsody.messages.records import Progress, RunEnded
 from rhapsody.messages.services import ServiceFailed
 from rhapsody.messages.tasks import Settled
 from rhapsody.messages.values import STOPPED, Failure
-from rhapsody.session.process import ControllerProcess
+from rhapsody.session import signals
+from rhapsody.session.process import ControllerProcess, remember_job_span
 from rhapsody.session.progress import Display
 from rhapsody.submitting.tracker import Tracker, pack
 
@@ -90,6 +91,7 @@ class SessionTracker(Tracker):
             case Settled():
                 self.settle(message.outcomes)
             case Progress():
+                signals.tap_new_handlers()
                 self.display.update(message)
             case control.Notice():
                 self.forget_fits()
@@ -105,6 +107,8 @@ class SessionTracker(Tracker):
                 self.trouble = message.failure
             case control.Stop():
                 self.stopping, self._must_leave_by = True, time.monotonic() + (message.seconds or _MOST_SCRIPT_SECONDS)
+            case control.JobSpan():
+                remember_job_span(message.start, message.end)
             case control.Stalled():
                 self._on_stalled(message)
             case RunEnded():

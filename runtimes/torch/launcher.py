@@ -17,6 +17,7 @@ from rhapsody.runtimes.torch import store
 
 def main() -> None:
     server_argv, srun = json.loads(sys.argv[2])
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's warning is for the ranks
     server = None
     if server_argv:
         reserved = store.reserve(os.environ["MASTER_ADDR"])

@@ -6,6 +6,8 @@ from rhapsody.core.attempts import MOST_LOSSES
 from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.allocation import GPU_UNITS, Shape
 
+FREE_OF_CHARGE = ("node_lost", "dependency", "walltime")
+
 
 class Witness:
     """Keeps its own account from the events and commands alone, and holds the core's state against it."""
@@ -65,7 +67,7 @@ class Witness:
                 reasons = [*task.retried, outcome.failure.reason]
                 assert outcome.attempt == len(reasons)
                 assert reasons.count("node_lost") <= MOST_LOSSES
-                assert len(reasons) - reasons.count("node_lost") - reasons.count("dependency") <= task.template.retries
+                assert sum(reason not in FREE_OF_CHARGE for reason in reasons) <= task.template.retries
                 assert not task.terminated
             case records.Started():
                 assert command.attempt == len(self.cluster.tasks[command.task].retried) + 1
@@ -125,7 +127,7 @@ class Witness:
             assert not any(node in self.cluster.nodes for node in task.ran_on)
             assert outcome.failure.origin in self.settled or origin.outcome.failure
         elif reason in ("raised", "signal") and "cannot run again" not in outcome.failure.message:
-            assert sum(reason not in ("node_lost", "dependency") for reason in task.retried) == task.template.retries
+            assert sum(reason not in FREE_OF_CHARGE for reason in task.retried) == task.template.retries
 
     def _is_over(self, task, attempt):
         still_out = any(task in out for _, out in self.leases.values())
@@ -197,9 +199,8 @@ class Witness:
         blocked = [id_ for id_, task in unfinished.items() if not all(_is_done(known[d]) for d in task.dependencies)]
         leased = [id_ for _, out in self.leases.values() for id_ in out]
         waiting = [id_ for id_ in blocked if id_ not in leased]
-        lanes = [
-            lane for queues in (core.tasks.ready, *core.tasks.ready_in_pools.values()) for lane in queues.lanes.values()
-        ]
+        all_queues = (core.tasks.ready, core.tasks.held, *core.tasks.ready_in_pools.values())
+        lanes = [lane for queues in all_queues for lane in queues.lanes.values()]
         queued = [member for lane in lanes for id_ in lane.tasks for member in known[id_].group or [id_]]
         over = {member for id_ in leased for member in known[id_].group if member not in leased}
         assert sorted([*waiting, *queued, *leased, *over]) == list(unfinished) == list(core.tasks.unfinished)
@@ -224,7 +225,7 @@ class Witness:
         assert not (core.supervisor.missing or core.cancellations.pending or core.leases.hungry)
         assert not (core.children.parents or core.children.parent_of or core.scheduler.waiting_parents)
         assert not (core.ledger.reserved or core.ledger.claimed or core.tasks._unmeasured)
-        assert not (core.tasks.dependents or core.progress(cluster.now).waiting)
+        assert not core.tasks.dependents and (core.walltime.stop or not core.progress(cluster.now).waiting)
         for service in core.supervisor.services.values():
             assert len(service.ready) == service.wanted
 

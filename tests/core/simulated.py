@@ -101,7 +101,9 @@ class Cluster:
         return ids
 
     def _prepare(self, many, name="task", *, needs=(), after=(), parent=None, **fields):
-        options = {key: fields.pop(key) for key in ("retries", "priority", "estimate", "pool") if key in fields}
+        options = {
+            key: fields.pop(key) for key in ("retries", "priority", "estimate", "pool", "restart") if key in fields
+        }
         runtime = "pool-tasks" if options.get("pool") else "workers"
         template = tasks.Template(name, runtime, "/", shape(**fields), **options)
         template = self._templates.setdefault(repr(template), template)

@@ -1,5 +1,6 @@
 """Random runs. `invariants.Witness` checks each after every event."""
 
+from math import inf
 from random import Random
 
 import pytest
@@ -9,6 +10,7 @@ from simulated import DIED, RAISED, Cluster, node, shape
 
 from rhapsody.core.ledger import Ledger
 from rhapsody.messages import control
+from rhapsody.messages.tasks import Run
 from rhapsody.messages.values import Failure
 from rhapsody.policies import FairShare
 
@@ -79,6 +81,7 @@ def submit_small(run, rng):
 def one_at_a_time(run, rng):
     """A script that waits for all, and for a quick task. What it does next may get that one's grant."""
     if not open_promises(run):
+        run.handle(control.TimeLeft(inf))
         run.drain()
         task = run.submit("x")
         run.settle()
@@ -117,6 +120,10 @@ def cancel_queued(run, rng):
 
 def tick(run, rng):
     run.tick(rng.choice([0.01, 0.1, 5]))
+
+
+def learn_the_time_left(run, rng):
+    run.handle(control.TimeLeft(rng.choice([None, 5, 12, inf])))
 
 
 def start_service(run, rng):
@@ -192,6 +199,7 @@ SOMETIMES = {
     ask_about_task: 10,
     cancel_queued: 0.5,
     tick: 3,
+    learn_the_time_left: 1,
     start_service: 2,
     ask_service: 5,
     lose_node: 0.7,
@@ -204,6 +212,15 @@ machines = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 3), st.sampled_f
 
 def nodes_of(sizes):
     return [node(f"n{number}", *size) for number, size in enumerate(sizes, 1)]
+
+
+def run_out_of_time(run):
+    run.handle(control.Stop("it got SIGTERM", patience=1, seconds=2))
+    sent = len(run.sent[Run])
+    for _ in range(20):
+        run.tick(1)
+        run.settle()
+    assert run.core.walltime.is_over(run.now) and len(run.sent[Run]) == sent
 
 
 def play(sizes, seed, steps):
@@ -219,9 +236,12 @@ def play(sizes, seed, steps):
             run.decide()
     for id_ in open_promises(run):
         run.fulfil(id_)
-    if rng.random() < 0.7:
+    if (ending := rng.random()) < 0.7:
+        run.handle(control.TimeLeft(inf))
         run.drain()
         run.witness.check_drained()
+    elif ending < 0.9:
+        run_out_of_time(run)
     run.handle(control.Goodbye())
     run.settle()
     run.witness.check_drained()
