@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from rhapsody.client import uses
 from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.messages.evidence import Evidence
 from rhapsody.wire import flags
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ class Context:
     """Set where tasks share a process."""
     current: "Context | None" = None
     _task = 0
+    _key = b""
+    """Empty in a replica."""
+    _evidence: Evidence | None = None
     _pin: Callable[[list[int]], None] | None = None
     _parent: "Parent | None" = None
     _forked = _ended = _has_forks = _heeds = _saw_stopping = False
@@ -64,6 +69,7 @@ class Context:
 
         if not isinstance(name, str) or not name.isprintable():
             raise SpecError(f"service takes a service's name, not {name!r:.80}")
+        uses.note(name)
         return ServiceHandle(Caller.of(self._place), (name, 0))
 
     def submit(self, task: "Task | Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "TaskFuture":
@@ -78,7 +84,8 @@ class Context:
             with _becoming_parent:
                 if self._ended:
                     raise RhapsodyError(f"task {self._task} has ended, so it cannot submit child tasks")
-                self._parent = self._parent or Parent(self._place, self._task, self.attempt, self.rank, self._pin)
+                if self._parent is None:
+                    self._parent = Parent(self._place, self._task, self._key, self.attempt, self.rank, self._pin)
         return self._parent.submit(task, args, kwargs)
 
     def _begin(self, task: int, pin: Callable[[list[int]], None] | None) -> None:
@@ -105,6 +112,15 @@ def _note_forking() -> None:
         current._has_forks = True
 
 
+def _evidence_of_task() -> Evidence | None:
+    current = Context.of_thread.get() or Context.current
+    if current is None or current._forked or not current._key:
+        return None
+    evidence: Evidence = vars(current).get("_evidence") or vars(current).setdefault("_evidence", Evidence())
+    return evidence
+
+
+uses.of_running_task = _evidence_of_task
 os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
 
 

@@ -12,7 +12,9 @@ from rhapsody.client import failures, pickling
 from rhapsody.client.coroutines import awaited
 from rhapsody.client.snapshot import Restorer
 from rhapsody.context import Context, context
+from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Grant, Place
+from rhapsody.messages.evidence import Evidence
 from rhapsody.messages.tasks import Attempt, Outcome, Run
 from rhapsody.messages.values import STOPPED, STOPPED_ITSELF, Failure, Value
 from rhapsody.node import enforce
@@ -20,6 +22,7 @@ from rhapsody.runtimes import pools, workdir
 from rhapsody.runtimes.job_signals import JobSignals
 from rhapsody.runtimes.leftovers import end_leftovers
 from rhapsody.runtimes.streams import Streams
+from rhapsody.runtimes.watch import Watch
 
 
 class Executor:
@@ -42,18 +45,34 @@ class Executor:
             self._place, attempt.number, rank, size, None if template.runtime == "torch" else comm
         )
         result: Value | Failure
+        watch = here = None
         try:
             self._move_to(run.grant)
+            here = context()
+            here._key = attempt.key
+            watch = None if rank else Watch(template, attempt, self._place)
             if attempt.sandbox or template.inputs or template.outputs or template.stdout or template.stderr:
-                result = self._with_files(run, attempt, comm)
+                result = self._with_files(run, attempt, comm, watch)
             else:
                 os.chdir(template.workdir)
-                result = self._perform(run, attempt)
+                result = self._perform(run, attempt, watch)
         except OSError as error:
             result = Failure("launch", f"could not start on {self._place.node}: {failures.summary(error)}")
+        except RhapsodyError as error:
+            result = Failure("launch", f"could not start: {error}")
+        outcome = Outcome(attempt.task, attempt.number, self._place.node, start, time())
         if isinstance(result, Failure):
-            return Outcome(attempt.task, attempt.number, self._place.node, start, time(), None, result)
-        return Outcome(attempt.task, attempt.number, self._place.node, start, time(), result)
+            outcome.failure = result
+        else:
+            outcome.value = result
+        outcome.evidence = here._evidence if here else None
+        if template.pool or (watch and watch.sighting):
+            outcome.evidence = evidence = outcome.evidence or Evidence()
+            if watch and watch.sighting:
+                evidence.add(watch.sighting.conclude())
+            if template.pool:
+                evidence.services[template.pool] = b""
+        return outcome
 
     def _move_to(self, grant: Grant) -> None:
         """Also undoes what the last task may have done to the grant's enforcement."""
@@ -67,7 +86,7 @@ class Executor:
     def _end_leftovers(self) -> None:
         end_leftovers(spare_idle=True)
 
-    def _with_files(self, run: Run, attempt: Attempt, comm: Any) -> Value | Failure:
+    def _with_files(self, run: Run, attempt: Attempt, comm: Any, watch: Watch | None) -> Value | Failure:
         first = not comm or comm.rank == 0
         together: Callable[[], object] = comm.Barrier if comm else lambda: None
         if first:
@@ -75,7 +94,7 @@ class Executor:
         together()
         os.chdir(folder := attempt.sandbox or run.template.workdir)
         with workdir.redirected(run.template):
-            result = self._perform(run, attempt)
+            result = self._perform(run, attempt, watch)
         if isinstance(result, Failure):
             if result.reason == "walltime":
                 together()  # its peers may not have looked
@@ -83,7 +102,7 @@ class Executor:
         together()
         return (first and workdir.missing_outputs(run.template, folder)) or result
 
-    def _perform(self, run: Run, attempt: Attempt) -> Value | Failure:
+    def _perform(self, run: Run, attempt: Attempt, watch: Watch | None) -> Value | Failure:
         place, code = self._place, run.template.function
         try:
             if code:
@@ -94,6 +113,8 @@ class Executor:
             args, kwargs = pickling.load_blob(attempt.arguments, place.run_dir, results)
         except (Exception, SystemExit) as error:
             return failures.mishap("serialization", f"could not be loaded on {place.node}", error)
+        if watch:
+            watch.look(args, kwargs)
         if function is None:
             return self._run_command(run, attempt, args)
         here = context()

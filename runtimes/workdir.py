@@ -19,7 +19,7 @@ def prepare(template: Template, attempt: Attempt) -> None:
             raise FileNotFoundError(errno.ENOENT, "No such input", str(path))
     folder = Path(attempt.sandbox or template.workdir)
     if attempt.sandbox:
-        _fill_sandbox(folder, attempt.afresh and attempt.number == 1, inputs, template)
+        _fill_sandbox(folder, attempt.afresh, inputs, template)
     elif not folder.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such workdir", str(folder))
     goes_on = template.restart and newest_match(template.restart, str(folder), attempt.since)

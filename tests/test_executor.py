@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import rhapsody as rh
-from rhapsody.submitting.keys import Keys
+from rhapsody.client.keys import Keys
 from support import hold, started, status, until
 
 

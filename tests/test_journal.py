@@ -68,7 +68,7 @@ def test_damage_to_any_byte_is_reported_and_never_cut_away(tmp_path, journal):
         path.write_bytes(damaged)
         start = max(bound for bound in bounds if bound <= position)
         for use in (lambda run_dir: list(read_records(run_dir)), JournalWriter):
-            with pytest.raises(RhapsodyError, match=f"damaged at byte {start}$"):
+            with pytest.raises(RhapsodyError, match=rf"damaged at byte {start}\. .* --size {start} "):
                 use(tmp_path)
         assert path.read_bytes() == damaged
 
@@ -76,7 +76,7 @@ def test_damage_to_any_byte_is_reported_and_never_cut_away(tmp_path, journal):
 def test_zeros_in_the_middle_are_damage(tmp_path, journal):
     path, data, (_, start, end, _) = journal
     path.write_bytes(data[:start] + bytes(end - start) + data[end:])
-    with pytest.raises(RhapsodyError, match=f"damaged at byte {start}$"):
+    with pytest.raises(RhapsodyError, match=rf"damaged at byte {start}\. .* --size {start} "):
         list(read_records(tmp_path))
 
 

@@ -8,9 +8,9 @@ from rhapsody.children.loan import Pin
 from rhapsody.children.tracker import ChildTracker, Uplink
 from rhapsody.client import pickling
 from rhapsody.client.digest import atoms_as_bytes
+from rhapsody.client.keys import Keys
 from rhapsody.client.snapshot import Snapshots
 from rhapsody.messages.allocation import Place
-from rhapsody.submitting.keys import Keys
 from rhapsody.submitting.submitter import Submitter
 from rhapsody.submitting.templates import Templates
 
@@ -18,14 +18,15 @@ _uplinks: dict[str, Uplink] = {}
 
 
 class Parent:
-    def __init__(self, place: Place, task: int, attempt: int, rank: int, pin: Pin) -> None:
+    def __init__(self, place: Place, task: int, key: bytes, attempt: int, rank: int, pin: Pin) -> None:
         uplink = _uplinks.get(place.scratch)
         if uplink is None or uplink.link.closed:
             uplink = _uplinks[place.scratch] = Uplink(place)
         who = (task, attempt, rank)
         self._task = task
         self._tracker = ChildTracker(place, uplink, who, pin)
-        self._submitter = Submitter(self._tracker, _templates(place.run_dir, place.node), Keys(atoms_as_bytes(who)))
+        keys = Keys(atoms_as_bytes((key, attempt, rank)))
+        self._submitter = Submitter(self._tracker, _templates(place.run_dir, place.node), keys)
         self.submit = self._submitter.submit
 
     def finish(self, value: Any) -> Any:

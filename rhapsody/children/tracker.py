@@ -12,7 +12,7 @@ from rhapsody.errors import TaskFailed
 from rhapsody.messages.allocation import Place, Shape
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import ClaimIds
-from rhapsody.messages.tasks import CHILD_IDS_PER_CLAIM, Settled
+from rhapsody.messages.tasks import CHILD_IDS_PER_CLAIM, Replays, Settled
 from rhapsody.messages.values import Failure
 from rhapsody.submitting.tracker import Tracker, pack
 from rhapsody.wire import sockets
@@ -47,9 +47,11 @@ class Uplink:
             return claimed
 
     def _on_message(self, message: Message) -> None:
-        if isinstance(message, Settled):
+        if isinstance(message, Settled | Replays):
             with self.settling:
                 for tracker in self.trackers:
+                    if isinstance(message, Replays):
+                        tracker.note_replays(message)
                     tracker.settle(message.outcomes)
 
     def _on_close(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rhapsody.cli.tasks import find
 from rhapsody.journal import segments
-from rhapsody.journal.history import TaskHistory, read_history
+from rhapsody.journal.history import TaskHistory, read_earlier, read_history
 from rhapsody.messages.records import Printed
 
 
@@ -18,7 +18,12 @@ def show_logs(run_dir: Path, which: str) -> None:
     for record in history.printed:
         if record.task in printed:
             printed[record.task].append(record)
+    offsets = {task.replayed for task in tasks if task.replayed}
+    earlier = read_earlier(run_dir, offsets) if offsets else {}
     for task in tasks:
+        if task.replayed:
+            outcome, printed[task.id] = earlier[task.replayed]
+            task.attempts = outcome.attempt
         _show_task(run_dir, task, printed[task.id], labelled=len(tasks) > 1)
     if which in history.services:
         folder = segments.service_log(run_dir, which, 0).parent

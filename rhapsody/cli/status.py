@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from rhapsody.journal.history import History, read_history
+from rhapsody.journal.history import Counts, History, read_counts
+from rhapsody.messages.records import STATES
 from rhapsody.session.progress import describe_tasks, describe_use
 from rhapsody.specs.units import count
 
@@ -15,18 +16,15 @@ _MOST_LISTED = 10
 
 
 def show_status(run_dir: Path, as_json: bool) -> None:
-    history = read_history(run_dir)
-    status = _status(history)
+    history, counts = read_counts(run_dir)
+    status = _status(history, counts)
     print(json.dumps(status, indent=2) if as_json else "\n".join(_lines(status, history)))
 
 
-def _status(history: History) -> dict[str, Any]:
-    by_name: dict[str, Counter[str]] = {}
-    for task in history.tasks.values():
-        by_name.setdefault(task.name, Counter())[task.state] += 1
-    failed = [task for task in history.tasks.values() if task.state == "failed" and task.failure]
-    # The causes before what followed from them.
-    failed.sort(key=lambda task: bool(task.failure and task.failure.reason == "dependency"))
+def _status(history: History, counts: Counts) -> dict[str, Any]:
+    totals: Counter[str] = Counter()
+    for states in counts.by_name.values():
+        totals.update(states)
     progress, live = history.progress, history.state == "running"
     services = to_builtins(progress.services) if progress else {}
     for service in services.values():
@@ -47,13 +45,13 @@ def _status(history: History) -> dict[str, Any]:
         "cores_held": progress.cores_held if progress and live else 0,
         "core_seconds": progress.core_seconds if progress else 0.0,
         "waiting_for": progress.waiting if progress and live else "",
-        "tasks": history.counts(),
-        "tasks_by_name": by_name,
+        "tasks": {state: totals[state] for state in STATES},
+        "replayed": counts.replayed,
+        "tasks_by_name": counts.by_name,
         "services": services,
         "failures": [
-            {"id": task.id, "name": task.name, "reason": task.failure.reason, "message": task.failure.message}
-            for task in failed[:_MOST_LISTED]
-            if task.failure
+            {"id": task, "name": name, "reason": failure.reason, "message": failure.message}
+            for task, name, failure in counts.failures
         ],
     }
 
@@ -63,7 +61,7 @@ def _lines(status: dict[str, Any], history: History) -> list[str]:
     lines = [f"{status['script'] or 'The run'}: {status['state']}{cause} on {count(len(status['nodes']), 'node')}"]
     if history.progress:
         lines[0] += f", {describe_use(history.progress)}"
-    lines.append(describe_tasks(status["tasks"]))
+    lines.append(describe_tasks(status["tasks"], status["replayed"]))
     names = sorted(status["tasks_by_name"].items(), key=lambda entry: -entry[1].total())
     lines += [f"  {name}: {describe_tasks(states)}" for name, states in names[:_MOST_LISTED]]
     if len(names) > _MOST_LISTED:

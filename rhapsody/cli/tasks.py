@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rhapsody.errors import SpecError
 from rhapsody.journal.history import History, TaskHistory
+from rhapsody.messages.evidence import REPLAYED, not_replayed
 from rhapsody.session.progress import describe_tasks
 
 MOST_LISTED = 10
@@ -23,7 +24,10 @@ def find(run_dir: Path, history: History, which: str) -> list[TaskHistory]:
 
 def sentence(task: TaskHistory, history: History, unfinished: dict[int, str]) -> str:
     """`unfinished` is what the live run has said."""
-    return f"task {task.id} {task.name!r} {unfinished.get(task.id) or _ending(task, history)}"
+    rest = REPLAYED if task.replayed else unfinished.get(task.id) or _ending(task, history)
+    if history.resumes and not task.replayed:
+        rest = rest.removesuffix(".") + not_replayed(task.not_replayed)
+    return f"task {task.id} {task.name!r} {rest}"
 
 
 def tally(tasks: list[TaskHistory]) -> str:

@@ -27,9 +27,10 @@ class Callbacks:
                 self.thread.start()
         self._queue.put((callback, future))
 
-    def wait(self) -> None:
+    def wait(self, timeout: float | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.finished == self.queued or threading.current_thread() is self.thread)
+            if threading.current_thread() is not self.thread:
+                self._changed.wait_for(lambda: self.finished == self.queued, timeout)
 
     def close(self) -> None:
         self._queue.put(None)

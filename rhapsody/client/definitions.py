@@ -40,6 +40,7 @@ _ANY_CODE = frozenset(
 class Fingerprint:
     key: bytes = b""
     """Random when a part cannot be hashed: in doubt, a task is a new one."""
+    certain: bool = True
     stateful: bool = False
     """Running a copy may change that copy."""
     module_values: dict[tuple[str, str], bytes] = field(default_factory=dict)
@@ -73,11 +74,10 @@ class _Walk:
         self._sources: set[str] = set()
         self._attributes = {"__getattr__"}
         self._any_attribute = False
-        self._certain = True
         try:
             hashed, definitions = digest(value)
         except Unhashable:
-            hashed, definitions, self._certain = b"", [], False
+            hashed, definitions, self.result.certain = b"", [], False
         self._hashes = [hashed]
         self.result.stateful = not is_frozen(value)
         for definition in definitions:
@@ -86,7 +86,7 @@ class _Walk:
             self._import(imports, optional=False)
         self._whole = set(self._modules)
         self._follow()
-        self.result.key = hash_bytes(b"".join(self._hashes)) if self._certain else os.urandom(KEY_BYTES)
+        self.result.key = hash_bytes(b"".join(self._hashes)) if self.result.certain else os.urandom(KEY_BYTES)
 
     def _follow(self) -> None:
         while True:
@@ -131,7 +131,7 @@ class _Walk:
             names = self._modules[definition] or ()
         reading = read_definition(definition, names)
         self.result.conditions.append(reading.is_current)
-        self._certain &= bool(reading.hashed)
+        self.result.certain &= bool(reading.hashed)
         self._hashes.append(reading.hashed)
         if imported:
             self.result.module_values |= reading.variables
@@ -141,14 +141,14 @@ class _Walk:
             self.result.stateful |= writes or isinstance(definition, type) or not reading.frozen
         for reference in reading.reached:
             if (reached := reference()) is None:
-                self._certain = False
+                self.result.certain = False
             else:
                 self._reach(reached, imported)
 
     def _use(self, used: Names, package: str | None) -> None:
         self._attributes |= used.attributes
         self._any_attribute = self._any_attribute or used.mentions(_ANY_ATTRIBUTE)
-        self._certain &= not used.mentions(_ANY_CODE)
+        self.result.certain &= not used.mentions(_ANY_CODE)
         for module, members in used.imports:
             optional = used.mentions(frozenset({"ImportError", "ModuleNotFoundError"}))
             with suppress(ImportError):
@@ -169,7 +169,7 @@ class _Walk:
                 continue
             spec = _find(name, folders)
             if spec is None:
-                self._certain &= optional
+                self.result.certain &= optional
                 return False
             folders = list(spec.submodule_search_locations or ())
             if not is_users_file(name, spec.origin if spec.has_location else next(iter(folders), None)):
@@ -185,7 +185,7 @@ class _Walk:
         try:
             hashed, used = read_source(path, os.stat(path).st_mtime_ns)
         except (OSError, SyntaxError, ValueError, Unhashable):
-            self._certain = False
+            self.result.certain = False
             return
         self._hashes.append(hashed)
         if used:

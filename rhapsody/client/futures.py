@@ -143,7 +143,7 @@ class Future(concurrent.futures.Future[Any]):
 
     def abandon(self) -> None:
         """Nobody will ask for the result, so a failure is of no concern."""
-        self.when_done(lambda future: future.cancelled() or future.exception())
+        Future.when_done(self, lambda future: future.cancelled() or future.exception())
 
     def mark_cancelled(self) -> None:
         super().cancel()
@@ -157,7 +157,7 @@ class Future(concurrent.futures.Future[Any]):
         def open_gate(_: Future) -> None:
             gate.release()
 
-        self.when_done(open_gate)
+        Future.when_done(self, open_gate)
         if not gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
             with self._condition:
                 if self._state is PENDING:

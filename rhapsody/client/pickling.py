@@ -3,11 +3,13 @@
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from enum import Enum
 from functools import cache, cached_property, lru_cache
 from importlib import import_module
+from itertools import count
 from operator import attrgetter, length_hint
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
@@ -34,6 +36,11 @@ _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 """The classes that have left or entered this process by value."""
 _copies: WeakSet[type] = WeakSet()
 """Those among them that another process defined."""
+_identities: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+_occurrences: defaultdict[str, Iterator[int]] = defaultdict(count)
+
+name_class: Callable[[type], str] | None = None
+"""Set in the script. It gives a class the same name in every run, as long as its code is the same."""
 
 
 class TooLarge(pickle.PicklingError):
@@ -195,8 +202,19 @@ def _by_value(cls: type, reduced: Any) -> object:
         return reduced
     make, arguments, state, _, _, fill = reduced
     identity = arguments[-2]
+    if name_class and cls not in _copies:
+        identity = _lasting_identity(cls, name_class)
+        arguments = (*arguments[:-2], identity, arguments[-1])
     _classes[identity] = cls
     return _class, (identity, make, arguments), (fill, state), None, None, _fill_class
+
+
+def _lasting_identity(cls: type, name: Callable[[type], str]) -> str:
+    """cloudpickle's is random, so a result from an earlier run would be of a look-alike of the script's class."""
+    if cls not in _identities:
+        stem = name(cls)
+        _identities[cls] = f"{stem}-{next(_occurrences[stem])}"
+    return _identities[cls]
 
 
 def _class(identity: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:

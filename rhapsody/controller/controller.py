@@ -24,9 +24,12 @@ from rhapsody.controller.clock import Clock
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.parents import Parents
 from rhapsody.controller.recorder import Recorder
+from rhapsody.controller.resume.gate import Gate
+from rhapsody.controller.resume.intake import Intake
 from rhapsody.controller.warm_steps import WarmSteps
 from rhapsody.core.core import Core
 from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.journal.earlier import Earlier
 from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.base import Message
 from rhapsody.messages.plugins import SchedulingPolicy
@@ -56,6 +59,7 @@ class Controller:
         self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
         self._goodbye: control.Goodbye | None = None
         self._advance = Advance()
+        self._gate: Gate | None = None
         self._stop: control.Stop | None = None
         self._stopped_at = 0.0
         self._out_of_time = False
@@ -64,10 +68,11 @@ class Controller:
         self._loop = asyncio.get_running_loop()
         self._ended = loop.until_ended()
         self._loop.add_signal_handler(signal.SIGTERM, flags.put, self._launch.scratch, flags.SIGNALLED + "SIGTERM")
-        self._script = Channel(script, self._on_messages, lambda _: loop.end(self._ended, "the script was killed"))
+        self._script = Channel(script, self._on_arrival, lambda _: loop.end(self._ended, "the script was killed"))
         try:
-            self._recorder = Recorder(Path(self._launch.run_dir))
-            loop.spawn(self._start())
+            earlier = Earlier()
+            self._recorder = Recorder(Path(self._launch.run_dir), earlier.apply)
+            loop.spawn(self._start(earlier))
             self._finish(await self._ended)
         except Exception as error:
             if not isinstance(error, RhapsodyError):
@@ -83,7 +88,7 @@ class Controller:
             self._core = None
             self._script.close(linger=10)
 
-    async def _start(self) -> None:
+    async def _start(self, earlier: Earlier) -> None:
         self._allocation = allocation = Allocation(self._launch)
         place = allocation.place
         self._clock = Clock(place.site.poll_seconds, self._post, self._script.send)
@@ -91,18 +96,21 @@ class Controller:
         cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
         # Even where this node has no cores to give, its agent runs the script's gateway.
         self._agents = Agents(place.head, Agent(place, cores, allocation.ray, self._on_event).handle, self._post)
-        Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_messages, self._on_close))
+        Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_arrival, self._on_close))
         nodes = await allocation.bring_up(self._on_node_ended)
         most_steps = allocation.steps_for_tasks()
         self._core = Core(nodes, _order_policy(self._launch), time.monotonic(), most_steps)
         if most_steps:
             self._agents.handovers.warm_steps = WarmSteps(self._core.leases.steps, most_steps)
         open_mailbox(place, began := time.time())
-        self._recorder.record(records.RunStarted(began, self._launch.script, nodes))
+        started = records.RunStarted(began, self._launch.script, nodes, self._launch.fresh)
+        self._intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
+        if self._intake.resumes:
+            self._gate = Gate(self._intake.judge.plan_look, self._on_messages)
         self._round()
         for notice in allocation.notices:
             self._script.send(control.Notice(notice))
-        self._script.send(control.Welcome(place, nodes))
+        self._script.send(control.Welcome(place, nodes, self._intake.resumes))
         gc.freeze()
         for tick in count():
             await asyncio.sleep(TICK_SECONDS)
@@ -163,11 +171,13 @@ class Controller:
         if self._core:
             progress = self._core.progress(time.monotonic())
             ended = records.RunEnded(progress, cause, self._out_of_time, self._advance.was_made())
-            self._recorder.record(ended)
-            self._recorder.close()
+            self._recorder.close(ended)
             if ended.advanced:
                 tell_of_progress()
             self._script.send(ended)
+
+    def _on_arrival(self, channel: Channel, messages: list[Message]) -> None:
+        (self._gate.on_messages if self._gate else self._on_messages)(channel, messages)
 
     def _on_messages(self, channel: Channel, messages: list[Message]) -> None:
         for message in messages:
@@ -222,7 +232,7 @@ class Controller:
         events, self._inbox = self._inbox, []
         commands: list[Message] = []
         for event in events:
-            if self._admit(event):
+            if self._admit(event, core, commands):
                 nothing_was_ready = not core.tasks.ready.lanes
                 commands += self._recorded(core.handle(event, now))
                 # A task that finds room starts, even if this process was so late that its rivals came with it.
@@ -239,14 +249,27 @@ class Controller:
         elif self._stop and core.walltime.is_over(now):
             self._end_out_of_time()
 
-    def _admit(self, event: Message) -> bool:
-        """Records the event, and tells whether it concerns the core."""
-        if isinstance(event, tasks.Submit):
-            event.template = self._templates.setdefault(event.template.digest, event.template)
-            self._recorder.submitted(event)
-        elif isinstance(event, tasks.SubmitTogether):
-            for member in event.members:
-                self._admit(member)
+    def _admit(self, event: Message, core: Core, commands: list[Message]) -> bool:
+        """Records the event, adds what needs no core to `commands`, and tells whether it concerns the core."""
+        if isinstance(event, tasks.Report):
+            return True
+        if isinstance(event, tasks.Submit | tasks.SubmitTogether):
+            submits = [event] if isinstance(event, tasks.Submit) else event.members
+            for submit in submits:
+                submit.template = self._templates.setdefault(submit.template.digest, submit.template)
+            for replays in self._intake.take(submits):
+                core.count_replayed(len(replays.outcomes))
+                if replays.outcomes or replays.reasons:
+                    commands.append(replays)
+            return bool(submits[0].submissions)
+        if isinstance(event, control.Question) and (reply := self._intake.on_question(event)):
+            commands.append(reply)
+            return False
+        if isinstance(event, control.KeepAnswer):
+            self._intake.keep_answer(event)
+            self._advance.is_certain = True
+        elif isinstance(event, control.Notice):
+            commands.append(event)
         elif isinstance(event, records.Printed | tasks.Fulfil):
             self._recorder.record(event)
         elif isinstance(event, control.NodeLost):
@@ -256,7 +279,7 @@ class Controller:
         elif isinstance(event, control.Goodbye):
             self._goodbye = event
             self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
-        return not isinstance(event, records.Printed)
+        return not isinstance(event, records.Printed | control.KeepAnswer | control.Notice)
 
     def _recorded(self, commands: list[Message]) -> list[Message]:
         """Puts outcomes in the journal, and gives attempts the results that they need from it."""
@@ -270,6 +293,7 @@ class Controller:
                             b"" if need == attempt.follows else self._recorder.result(need) for need in attempt.needs
                         )
             elif isinstance(command, tasks.Settled):
+                self._intake.dossiers.settled(command.outcomes)
                 self._recorder.settled(command.outcomes)
                 if not self._advance.is_certain:
                     self._advance.on_outcomes(command.outcomes)
@@ -281,11 +305,16 @@ class Controller:
 
     def _to_client(self, command: Message) -> None:
         if isinstance(command, control.Reply):
+            self._intake.services.on_reply(command)
             channel, command.ticket = self._askers.pop(command.ticket)
             channel.send(command)
         elif isinstance(command, tasks.Settled):
             if outcomes := self._parents.deliver(command.outcomes):
                 self._script.send(tasks.Settled(outcomes))
+        elif isinstance(command, tasks.Replays):
+            task = command.outcomes[0].task if command.outcomes else next(iter(command.reasons))
+            if owner := self._script if task < tasks.FIRST_CHILD else self._parents.owner_of(task):
+                owner.send(command)
         elif isinstance(command, services.ServiceFailed | control.Notice):
             self._script.send(command)
 

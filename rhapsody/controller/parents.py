@@ -24,6 +24,9 @@ class Parents:
         for block in self._claimed.pop(channel, ()):
             del self._owners[block]
 
+    def owner_of(self, child: int) -> Channel | None:
+        return self._owners.get(child // CHILD_IDS_PER_CLAIM)
+
     def deliver(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Sends the outcomes of children to their parents, and gives back those of the script's own tasks."""
         if not self._any:

@@ -2,10 +2,12 @@
 
 import time
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 
 from rhapsody.journal.log import JournalWriter
-from rhapsody.messages.records import Progress, Record, Submitted
+from rhapsody.journal.tally import Tallier
+from rhapsody.messages.records import Progress, Record, RunEnded, Submitted
 from rhapsody.messages.tasks import FIRST_CHILD, Fulfil, Outcome, Submit
 from rhapsody.messages.values import Value
 
@@ -13,31 +15,41 @@ _BUSY_SECONDS, _QUIET_SECONDS = 0.5, 60.0
 
 
 class Recorder:
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, on_earlier: Callable[[Record, int], object]) -> None:
         (run_dir / "segments").mkdir(exist_ok=True)
-        self._journal = JournalWriter(run_dir)
-        self.commit, self.close = self._journal.commit, self._journal.close
+        self._journal = JournalWriter(run_dir, on_earlier)
+        self.commit, self.read = self._journal.commit, self._journal.read
+        self._tallier = Tallier()
         # All that is kept of a finished task, by its id.
         self._offsets = array("q")
         self._child_offsets = array("q")
         self._progress: Progress | None = None
 
-    def record(self, record: Record) -> None:
+    def record(self, record: Record) -> int:
+        """Gives the record's offset."""
         offset = self._journal.append(record)
+        self._tallier.apply(record)
         if isinstance(record, Fulfil):
-            self._remember(record.outcome.task, offset)
+            self.remember(record.outcome.task, offset)
+        return offset
 
-    def submitted(self, submit: Submit) -> None:
-        tasks = [(given.task, given.key, given.needs + given.after) for given in submit.submissions]
-        self._journal.append(Submitted(time.time(), submit.template.name, submit.template.shape, tasks))
+    def submitted(self, submit: Submit, writes: dict[int, list[str]], reasons: dict[int, str]) -> None:
+        template, submissions = submit.template, submit.submissions
+        tasks = [(given.task, given.key, given.needs + given.after) for given in submissions]
+        record = Submitted(time.time(), template.name, template.shape, tasks, writes, {}, reasons)
+        if writes or template.restart:
+            record.lineages = {given.task: given.lineage.name for given in submissions if given.lineage}
+        self._journal.append(record)
+        self._tallier.submitted(record)
 
     def settled(self, outcomes: list[Outcome]) -> None:
+        self._tallier.settled(outcomes)
         offsets, append = self._offsets, self._journal.append
         for outcome in outcomes:
             if outcome.task < len(offsets):
                 offsets[outcome.task] = append(outcome)
             else:
-                self._remember(outcome.task, append(outcome))
+                self.remember(outcome.task, append(outcome))
 
     def progressed(self, progress: Progress) -> None:
         """Often enough for `rhapsody status`, and seldom while nothing changes."""
@@ -51,9 +63,18 @@ class Recorder:
             self._progress = progress
             self._journal.append(progress)
 
-    def result(self, task: int) -> Value:
+    def close(self, ended: RunEnded) -> None:
+        self._journal.append(ended)
+        self._journal.seal(self._tallier.tally(ended))
+        self._journal.close()
+
+    def offset(self, task: int) -> int:
+        """Of its outcome, which may be an earlier run's. 0 while it has none."""
         offsets, index = self._place_of(task)
-        record = self._journal.read(offsets[index])
+        return offsets[index] if index < len(offsets) else 0
+
+    def result(self, task: int) -> Value:
+        record = self._journal.read(self.offset(task))
         outcome = record.outcome if isinstance(record, Fulfil) else record
         assert isinstance(outcome, Outcome) and outcome.value is not None
         return outcome.value
@@ -61,7 +82,7 @@ class Recorder:
     def _place_of(self, task: int) -> "tuple[array[int], int]":
         return (self._offsets, task) if task < FIRST_CHILD else (self._child_offsets, task - FIRST_CHILD)
 
-    def _remember(self, task: int, offset: int) -> None:
+    def remember(self, task: int, offset: int) -> None:
         offsets, index = self._place_of(task)
         if index >= len(offsets):
             offsets.frombytes(bytes(offsets.itemsize * (index + 4096 - len(offsets))))

@@ -22,7 +22,7 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.control import Reply
 from rhapsody.messages.plugins import SchedulingPolicy
 from rhapsody.messages.records import Progress
-from rhapsody.messages.tasks import Fulfil, Lend, Promise, Report, Run, Settled, Submit, SubmitTogether
+from rhapsody.messages.tasks import Fulfil, Lend, Promise, Report, Run, Settled, Submit, SubmitTogether, Template
 from rhapsody.messages.values import CANCELLED, Failure
 
 
@@ -46,6 +46,7 @@ class Core:
         self._ticked = False
         self._began = self._metered = now
         self._core_seconds = self._offered = 0.0
+        self._replayed = 0
         self._handlers: dict[type, Callable[[Any, float], Iterable[Message]]] = {
             Submit: self.on_submit,
             SubmitTogether: self.on_submit_together,
@@ -122,7 +123,16 @@ class Core:
             waiting="; ".join(
                 filter(None, ["" if self.walltime.stop else self._longest_wait(), self.walltime.summary()])
             ),
+            replayed=self._replayed,
         )
+
+    def count_replayed(self, tasks: int) -> None:
+        self.tasks.finished["done"] += tasks
+        self._replayed += tasks
+
+    def template_of(self, task: int) -> Template | None:
+        """None once the task has ended."""
+        return state.template if (state := self.tasks.unfinished.get(task)) else None
 
     def on_submit(self, event: Submit, now: float) -> Iterable[Message]:
         template = event.template

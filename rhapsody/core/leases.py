@@ -112,7 +112,18 @@ class Leases:
             task.attempts += 1
             given = task.submission
             lease.tasks[given.task] = task
-            attempts.append(Attempt(given.task, task.attempts, given.arguments, given.needs, given.sandbox, follows))
+            attempts.append(
+                Attempt(
+                    given.task,
+                    task.attempts,
+                    given.arguments,
+                    given.needs,
+                    given.sandbox,
+                    given.key,
+                    given.lineage,
+                    follows,
+                )
+            )
             follows = follows and given.task
         self.update(lease)
         return Run(lease.id, lease.grant, tasks[0].template, attempts, lease.replica)

@@ -1,6 +1,6 @@
 """A run's state, as the replay of its journal. Nothing here unpickles."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from rhapsody.errors import SpecError
 from rhapsody.journal import owner
-from rhapsody.journal.log import journal_path, read_records
+from rhapsody.journal.log import journal_path, read_records, read_tally, scan
+from rhapsody.journal.tally import Failed, first_failures
 from rhapsody.messages import records
 from rhapsody.messages.control import NodeLost
 from rhapsody.messages.tasks import Fulfil, Outcome
@@ -27,6 +28,16 @@ class TaskHistory(Struct, gc=False):
     attempts: int = 0
     node: str = ""
     failure: Failure | None = None
+    replayed: int = 0
+    """The offset of its outcome, if an earlier run finished it."""
+    not_replayed: str = ""
+
+
+@dataclass
+class Counts:
+    by_name: dict[str, Counter[str]]
+    replayed: int
+    failures: list[Failed]
 
 
 @dataclass
@@ -35,6 +46,8 @@ class History:
 
     started: records.RunStarted
     live: bool
+    resumes: bool = False
+    """Earlier runs have left tasks that it might replay."""
     tasks: dict[int, TaskHistory] = field(default_factory=dict)
     printed: list[records.Printed] = field(default_factory=list)
     lost: list[NodeLost] = field(default_factory=list)
@@ -52,9 +65,13 @@ class History:
     def services(self) -> dict[str, records.ServiceStatus]:
         return self.progress.services if self.progress else {}
 
-    def counts(self) -> dict[str, int]:
-        counted = Counter(task.state for task in self.tasks.values())
-        return {state: counted[state] for state in records.STATES}
+    def counts(self) -> Counts:
+        by_name: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for task in self.tasks.values():
+            by_name[task.name][task.state] += 1
+        tasks = self.tasks.values()
+        failed = [(task.id, task.name, task.failure) for task in tasks if task.failure and task.state == "failed"]
+        return Counts(by_name, sum(task.replayed > 0 for task in tasks), first_failures(failed))
 
     def find(self, id_or_name: str) -> list[TaskHistory]:
         if id_or_name.isdecimal() and int(id_or_name) in self.tasks:
@@ -71,6 +88,11 @@ class History:
             case records.Submitted():
                 for task_id, key, dependencies in record.tasks:
                     self.tasks[task_id] = TaskHistory(task_id, record.name, key, dependencies)
+                for task_id, reason in record.reasons.items():
+                    self.tasks[task_id].not_replayed = reason
+            case records.Replayed():
+                for task_id, offset in zip(record.tasks, record.outcomes, strict=True):
+                    self.tasks[task_id] = TaskHistory(task_id, record.name, b"", (), "done", replayed=offset)
             case records.Started():
                 task = self.tasks[record.task]
                 task.state, task.attempts, task.node = "running", record.attempt, record.node
@@ -103,19 +125,49 @@ class History:
 
 
 def read_history(run_dir: Path) -> History:
-    if not journal_path(run_dir).is_file():
-        raise SpecError(
-            f"{run_dir} is not a run directory: {'it has no journal' if run_dir.exists() else 'it does not exist'}"
-        )
+    _check_is_run(run_dir)
     # Asked first, so that a run that ends while we read is not taken for a killed one.
     live = owner.live_owner(run_dir) is not None
-    history = None
+    history: History | None = None
     for record in read_records(run_dir):
         if isinstance(record, records.RunStarted):
-            history = History(record, live)
+            resumes = bool(history and (history.resumes or history.tasks) and not record.fresh)
+            history = History(record, live, resumes)
         elif history:
             history.apply(record)
     if history is None:
         history = History(records.RunStarted(journal_path(run_dir).stat().st_mtime, "", []), live)
     history.conclude()
     return history
+
+
+def read_counts(run_dir: Path) -> tuple[History, Counts]:
+    """The history may lack its tasks: a run that has ended has left their counts."""
+    _check_is_run(run_dir)
+    if tally := read_tally(run_dir):
+        history = History(tally.started, False, lost=tally.lost, progress=tally.ended.progress, ended=tally.ended)
+        by_name = {name: Counter(states) for name, states in tally.by_name.items()}
+        return history, Counts(by_name, tally.ended.progress.replayed, tally.failures)
+    history = read_history(run_dir)
+    return history, history.counts()
+
+
+def read_earlier(run_dir: Path, offsets: set[int]) -> dict[int, tuple[Outcome, list[records.Printed]]]:
+    """The outcomes at these offsets, and what their tasks printed."""
+    found = {}
+    printed: defaultdict[int, list[records.Printed]] = defaultdict(list)
+    for record, offset, _ in scan(run_dir):
+        if isinstance(record, records.RunStarted):
+            printed = defaultdict(list)
+        elif isinstance(record, records.Printed):
+            printed[record.task].append(record)
+        elif offset in offsets and isinstance(record, Outcome):
+            found[offset] = record, printed[record.task]
+    return found
+
+
+def _check_is_run(run_dir: Path) -> None:
+    if not journal_path(run_dir).is_file():
+        raise SpecError(
+            f"{run_dir} is not a run directory: {'it has no journal' if run_dir.exists() else 'it does not exist'}"
+        )

@@ -1,17 +1,18 @@
 """The journal file: append-only, versioned and checksummed, with one writer."""
 
 import os
+import shlex
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 from zlib import crc32
 
 from msgspec import DecodeError, msgpack
 
-from rhapsody.errors import RhapsodyError, SpecError
-from rhapsody.messages.records import Record
+from rhapsody.errors import SpecError
+from rhapsody.messages.records import Record, Seal, Tally
 
 VERSION = 1
 SYNC_SECONDS = 0.05
@@ -20,6 +21,9 @@ _MAGIC = b"rhapsody journal "
 _FIRST_LINE = b"%s%d\n" % (_MAGIC, VERSION)
 # The length is there twice, so that a damaged one is not mistaken for a record that the end of the file cut off.
 _HEADER = struct.Struct("<III")
+_SEALED = struct.Struct("<QI")
+_BLOCK = 1 << 20
+_USUAL_RECORD = 256
 _ONES = 0xFFFFFFFF
 _encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(Record).decode
@@ -30,35 +34,70 @@ def journal_path(run_dir: Path) -> Path:
 
 
 def read_records(run_dir: Path) -> Iterator[Record]:
-    path = journal_path(run_dir)
-    for end, body in _scan(path):
-        try:
-            yield _decode(body)
-        except DecodeError as error:
-            raise RhapsodyError(f"{path} has a record before byte {end} that cannot be read: {error}") from None
+    return (record for record, _, _ in scan(run_dir))
 
 
-def _scan(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each whole record and the offset of its end. A torn tail is dropped."""
+def scan(run_dir: Path) -> Iterator[tuple[Record, int, int]]:
+    """Each whole record, its offset and that of its end. A torn tail is dropped."""
     # Not mapped into memory: a new writer cuts off a torn tail, and a reader of that would die of SIGBUS.
-    with path.open("rb") as file:
+    with (path := journal_path(run_dir)).open("rb", buffering=_BLOCK) as file:
         first_line = file.readline(64)
         if first_line != _FIRST_LINE:
             _check_is_torn(path, first_line, file)
             return
-        offset = len(first_line)
-        while len(header := file.read(_HEADER.size)) == _HEADER.size:
-            length, inverse, checksum = _HEADER.unpack(header)
+        offset, read, unpack, header_size = len(first_line), file.read, _HEADER.unpack, _HEADER.size
+        while len(header := read(header_size)) == header_size:
+            length, inverse, checksum = unpack(header)
             length = length if length == inverse ^ _ONES else 0
-            body = file.read(length)
+            body = read(length)
             if len(body) < length:
                 return
             if not body or crc32(body) != checksum:
                 if (body or header)[-1] or not _only_zeros_follow(file):
-                    raise RhapsodyError(f"{path} is damaged at byte {offset}")
+                    raise SpecError(
+                        f"{path} is damaged at byte {offset}. To go on from the records before it, "
+                        f"keep a copy and cut it there: truncate --size {offset} {shlex.quote(str(path))}"
+                    )
                 return
-            offset += _HEADER.size + length
-            yield offset, body
+            try:
+                record = _decode(body)
+            except DecodeError as error:
+                raise SpecError(f"{path} has a record at byte {offset} that cannot be read: {error}") from None
+            yield record, offset, (offset := offset + header_size + length)
+
+
+def read_tally(run_dir: Path) -> Tally | None:
+    """That of the latest run, if it has ended and not a byte of the journal has changed since."""
+    size = _HEADER.size + len(_encode(Seal(bytes(_SEALED.size))))
+    with journal_path(run_dir).open("rb") as file:
+        end = file.seek(0, os.SEEK_END) - size
+        if end < 0 or os.pread(file.fileno(), len(_FIRST_LINE), 0) != _FIRST_LINE:
+            return None
+        last = os.pread(file.fileno(), size, end)
+        if len(last) < size or last != _framed(Seal(last[-_SEALED.size :])):
+            return None
+        offset, checksum = _SEALED.unpack(last[-_SEALED.size :])
+        tally = _read_at(file.fileno(), offset) if _checksum(file.fileno(), end) == checksum else None
+    return tally if isinstance(tally, Tally) else None
+
+
+def _framed(record: Record) -> bytes:
+    body = _encode(record)
+    return _HEADER.pack(len(body), len(body) ^ _ONES, crc32(body)) + body
+
+
+def _checksum(fd: int, end: int) -> int:
+    checksum = 0
+    for offset in range(0, end, _BLOCK):
+        checksum = crc32(os.pread(fd, min(_BLOCK, end - offset), offset), checksum)
+    return checksum
+
+
+def _read_at(fd: int, offset: int) -> Record:
+    data = os.pread(fd, _USUAL_RECORD, offset)
+    end = _HEADER.size + _HEADER.unpack_from(data)[0]
+    record: Record = _decode((data if end <= len(data) else os.pread(fd, end, offset))[_HEADER.size : end])
+    return record
 
 
 def _check_is_torn(path: Path, first_line: bytes, file: BinaryIO) -> None:
@@ -73,17 +112,21 @@ def _check_is_torn(path: Path, first_line: bytes, file: BinaryIO) -> None:
 
 def _only_zeros_follow(file: BinaryIO) -> bool:
     """After a power cut, a file can end in zeros where its last writes should be."""
-    return not any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b""))
+    return not any(block.strip(b"\0") for block in iter(lambda: file.read(_BLOCK), b""))
 
 
 class JournalWriter:
     """`commit` writes what was appended. A thread syncs it to disk soon after, off the path of results."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, on_earlier: Callable[[Record, int], object] = lambda *_: None) -> None:
+        """`on_earlier` gets each record that the journal has already, and its offset."""
         path = journal_path(run_dir)
-        self._written = max((end for end, _ in _scan(path)), default=0) if path.exists() else 0
+        self._written = 0
+        for record, offset, self._written in scan(run_dir) if path.exists() else ():
+            on_earlier(record, offset)
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.ftruncate(self._fd, self._written)
+        self._checksum = _checksum(self._fd, self._written)
         self._buffer = bytearray(b"" if self._written else _FIRST_LINE)
         self._sync_error: OSError | None = None
         self._closing = threading.Event()
@@ -102,16 +145,23 @@ class JournalWriter:
     def commit(self) -> None:
         if self._sync_error:
             raise self._sync_error
+        if self._buffer:
+            self._checksum = crc32(self._buffer, self._checksum)
         while self._buffer:
             written = os.write(self._fd, self._buffer)
             del self._buffer[:written]
             self._written += written
 
     def read(self, offset: int) -> Record:
+        """Any thread may read what is committed."""
+        if offset >= self._written:
+            self.commit()
+        return _read_at(self._fd, offset)
+
+    def seal(self, tally: Tally) -> None:
+        offset = self.append(tally)
         self.commit()
-        length, _, _ = _HEADER.unpack(os.pread(self._fd, _HEADER.size, offset))
-        record: Record = _decode(os.pread(self._fd, length, offset + _HEADER.size))
-        return record
+        self.append(Seal(_SEALED.pack(offset, self._checksum)))
 
     def close(self) -> None:
         self.commit()

@@ -90,6 +90,33 @@ class CountReplicas(ServiceQuestion):
 class Broadcast(ServiceQuestion):
     method: str
     arguments: Blob
+    content: bytes = b""
+    """A hash of the arguments and of the files that they name, which is the same in every run."""
+
+
+class Judged(Question):
+    """Answered behind the `Replays` for all that was submitted before."""
+
+
+class FindAnswer(Question):
+    """The result is what an earlier run was answered, if that holds. The answer is what the services are now."""
+
+    service: str
+    key: bytes
+
+
+class KeepAnswer(Message):
+    service: str
+    key: bytes
+    services: dict[str, bytes]
+    """What they were before the call."""
+    value: Blob
+
+
+class UsedUnseen(Question):
+    """Something other than a task uses this service, perhaps for a task: a replica, or a process that was forked."""
+
+    service: str
 
 
 class Launch(Struct):
@@ -103,6 +130,7 @@ class Launch(Struct):
     memory: int | None
     policies: tuple[bytes, ...] = ()
     """Pickled."""
+    fresh: bool = False
 
 
 class Join(Struct):
@@ -138,6 +166,8 @@ class NodeLost(Message):
 class Welcome(Message):
     place: Place
     nodes: list[NodeInfo]
+    resumes: bool = False
+    """The directory holds earlier runs that count."""
 
 
 class Aborted(Message):

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rhapsody.messages.allocation import NodeInfo, Shape
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import NodeLost
 from rhapsody.messages.tasks import Fulfil, Outcome
-from rhapsody.messages.values import Stored
+from rhapsody.messages.values import Blob, Failure, Stored
 
 STATES = ("waiting", "ready", "running", "done", "failed", "cancelled")
 
@@ -19,6 +19,8 @@ class RunStarted(Message):
     time: float
     script: str
     nodes: list[NodeInfo]
+    fresh: bool = False
+    """Nothing from before it is replayed, in this run or in later ones."""
 
 
 class Submitted(Message):
@@ -27,6 +29,35 @@ class Submitted(Message):
     shape: Shape
     tasks: list[tuple[int, bytes, tuple[int, ...]]]
     """Each task's id, resume key and dependencies."""
+    writes: dict[int, list[str]] = field(default_factory=dict)
+    """The outputs and sandboxes of those that have any."""
+    lineages: dict[int, str] = field(default_factory=dict)
+    reasons: dict[int, str] = field(default_factory=dict)
+    """Why they did not replay, where an earlier run knew them."""
+
+
+class Replayed(Message):
+    """In place of `Submitted`, for tasks that an earlier run has finished."""
+
+    name: str
+    tasks: list[int]
+    outcomes: list[int]
+    """Their offsets in the journal."""
+
+
+class Overwritten(Message):
+    """Another task is about to write what these tasks of earlier runs wrote."""
+
+    path: str
+    keys: list[bytes]
+
+
+class Answered(Message):
+    """The script's own call of a service that resumes."""
+
+    key: bytes
+    services: dict[str, bytes]
+    value: Blob
 
 
 class Started(Message):
@@ -68,6 +99,8 @@ class Progress(Message):
     services: dict[str, ServiceStatus]
     waiting: str
     """What the oldest request that does not fit is waiting for."""
+    replayed: int = 0
+    """Of those that are done."""
 
 
 class RunEnded(Message):
@@ -78,4 +111,38 @@ class RunEnded(Message):
     """The run got further than those before it, so another one is worth a job."""
 
 
-Record = RunStarted | Submitted | Started | Printed | Retried | Outcome | Fulfil | Progress | NodeLost | RunEnded
+class Tally(Message):
+    """All that `rhapsody status` shows of a run that has ended."""
+
+    started: RunStarted
+    ended: RunEnded
+    lost: list[NodeLost]
+    by_name: dict[str, dict[str, int]]
+    failures: list[tuple[int, str, Failure]]
+    """The first few, with their tasks' ids and names."""
+
+
+class Seal(Message):
+    """Follows a `Tally`. It has a fixed length, so that a reader finds it from the end of the journal."""
+
+    numbers: bytes
+    """The tally's offset in 8 bytes, and in 4 the CRC-32 of all before this record."""
+
+
+Record = (
+    RunStarted
+    | Submitted
+    | Replayed
+    | Overwritten
+    | Answered
+    | Started
+    | Printed
+    | Retried
+    | Outcome
+    | Fulfil
+    | Progress
+    | NodeLost
+    | RunEnded
+    | Tally
+    | Seal
+)

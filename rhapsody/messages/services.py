@@ -34,6 +34,8 @@ class ServicePlan(Struct, array_like=True):
     setup: tuple[str, ...] = ()
     container: str | None = None
     stage: tuple[str, ...] = ()
+    content: bytes = b""
+    """A hash of its code, its arguments and the files that they name."""
 
 
 class StartReplica(Message):

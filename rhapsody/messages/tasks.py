@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from rhapsody.messages.allocation import Grant, Shape
 from rhapsody.messages.base import Message
+from rhapsody.messages.evidence import Evidence, Lineage
 from rhapsody.messages.values import Blob, Failure, Value
 
 FIRST_CHILD = 10**9
@@ -74,6 +75,8 @@ class Template(Struct, array_like=True, weakref=True):
     stage: tuple[str, ...] = ()
     restart: RestartPlan | None = None
     resume: bool | None = None
+    keyed: bool = True
+    """False if its function holds something that cannot be hashed, so that its tasks' keys are random."""
     digest: bytes = b""
 
 
@@ -86,6 +89,7 @@ class Submission(Struct, array_like=True, gc=False):
     after: tuple[int, ...] = ()
     sandbox: str | None = None
     refusal: Failure | None = None
+    lineage: Lineage | None = None
 
 
 class Submit(Message):
@@ -117,14 +121,16 @@ class Attempt(Struct, array_like=True, gc=False):
     arguments: Blob
     needs: tuple[int, ...]
     sandbox: str | None
+    key: bytes = b""
+    lineage: Lineage | None = None
     follows: int = 0
     """A dependency that was sent just ahead of it. The worker has that result, or else reports attempt 0."""
     results: tuple[Value, ...] = ()
     """The recorded results of `needs`, which the controller fills in from the journal."""
-    afresh: bool = True
-    """Nothing that is in its sandbox stems from an earlier attempt at this very task, in this run or another."""
+    afresh: bool = False
+    """The worker has found that nothing in its sandbox stems from an earlier attempt at this very task."""
     since: float = 0.0
-    """Files in its folder that are older than this stem from other work. 0 where that is not known of any."""
+    """The worker has found that files in its folder which are older than this stem from other work."""
 
 
 class Outcome(Message):
@@ -137,6 +143,7 @@ class Outcome(Message):
     end: float = 0.0
     value: Value | None = None
     failure: Failure | None = None
+    evidence: Evidence | None = None
 
 
 class Quiet(Message):
@@ -191,6 +198,16 @@ class Settled(Message):
     """These tasks are finished."""
 
     outcomes: list[Outcome]
+
+
+class Replays(Message):
+    """What an earlier run has settled of one `Submit`."""
+
+    outcomes: list[Outcome]
+    order: list[int]
+    """A number for each, by which they had ended."""
+    reasons: dict[int, str]
+    """Why the others run, where an earlier run knew them."""
 
 
 class Vacate(Message):

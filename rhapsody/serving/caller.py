@@ -4,20 +4,23 @@ import concurrent.futures
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, groupby
 from operator import itemgetter
 from typing import Any, Protocol
 
-from rhapsody.client import failures, pickling
+from rhapsody.client import content, failures, pickling
 from rhapsody.client.callbacks import Callbacks
 from rhapsody.client.futures import Future, recorded, when_done
+from rhapsody.client.keys import Keys
 from rhapsody.client.link import Link
 from rhapsody.client.unretrieved import Unretrieved
 from rhapsody.errors import SpecError
+from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.control import Question, Reply, Scale, StartService
+from rhapsody.messages.control import FindAnswer, KeepAnswer, Question, Reply, Scale, StartService, UsedUnseen
 from rhapsody.messages.services import MOST_CALL_BYTES, Answers, Calls
-from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
+from rhapsody.messages.values import ENDED_WITH_THE_RUN, Blob, Failure
 from rhapsody.serving.pool_clients import PoolClients
 from rhapsody.specs.units import format_size
 from rhapsody.wire import sockets
@@ -44,6 +47,10 @@ class CallFuture(Future):
     target: Target
     input: bytes
     sent = resent = False
+    content = b""
+    """Its key, if the call is recorded."""
+    services: dict[str, bytes] | None = None
+    """What they were when no earlier answer was found."""
 
     def subject(self) -> str:
         return f"service {self.target[0]!r}"
@@ -78,7 +85,10 @@ class Caller:
         self.unretrieved = session.unretrieved if session else Unretrieved()
         self.pending: dict[int, CallFuture] = {}
         self.pools = PoolClients(place)
+        self.is_the_scripts = session is not None
         self._session = session
+        self._keys = Keys()
+        self._reported: set[str] = set()
         self._control = session.link if session else None
         self._gateway: Link | None = None
         self._ids = count()
@@ -91,7 +101,7 @@ class Caller:
         with _callers_lock:
             return _callers.get(place.scratch) or Caller(place)
 
-    def call(self, target: Target, value: object) -> CallFuture:
+    def call(self, target: Target, value: object, resumes: bool = False) -> CallFuture:
         future = CallFuture(self)
         future.target = target
         needs: list[concurrent.futures.Future[Any]] = []
@@ -101,13 +111,21 @@ class Caller:
             raise SpecError(f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}") from error
         if len(future.input) > MOST_CALL_BYTES:
             raise SpecError(f"a call to {future.subject()} takes at most {format_size(MOST_CALL_BYTES)}. Pass a path")
+        if resumes and self._session:
+            with self._connecting:
+                future.content = self._keys.next(target[0].encode() + b"\0" + content.content_of(value))
         call = next(self._ids)
         self.pending[call] = future
         if needs:
             self._send_after(call, future, needs, len(needs) - 1)
         else:
-            self._send(call, future)
+            self._look_up(call, future)
         return future
+
+    def report_unseen_use(self, service: str) -> None:
+        if service not in self._reported:
+            self.ask(UsedUnseen(0, service))
+            self._reported.add(service)
 
     def ask(self, question: Question) -> Reply:
         with self._connecting:
@@ -131,6 +149,30 @@ class Caller:
             gateway.close()
         for call in list(self.pending):
             self._refuse(call, ENDED_WITH_THE_RUN)
+
+    def _look_up(self, call: int, future: CallFuture) -> None:
+        def on_reply(reply: Reply) -> None:
+            if reply.results:
+                future.input = b""
+                future.succeed(reply.results[0])
+                self.pending.pop(call, None)
+            elif reply.failure:
+                self._refuse(call, reply.failure)
+            else:
+                future.services = reply.answer
+                self._send(call, future)
+
+        if future.content and self._session:
+            self._session.link.ask_then(FindAnswer(0, future.target[0], future.content), on_reply)
+        else:
+            self._send(call, future)
+
+    def _record(self, future: CallFuture, answer: Blob) -> None:
+        """Ahead of whatever the script submits in reply. An answer that finds no room is asked for again next time."""
+        if self._session and future.services is not None:
+            with suppress(OSError):
+                value = segments.to_blob(self.run_dir, self.place.node, answer) if type(answer) is bytes else answer
+                self._session.link.post(KeepAnswer(future.target[0], future.content, future.services, value), False)
 
     def _send(self, call: int, future: CallFuture) -> None:
         # Under the lock, so that a call is either sent again by `_on_gateway_gone` or sent to the next gateway.
@@ -159,7 +201,8 @@ class Caller:
             self._refuse(call, filled)
         else:
             future.input = filled
-            self._send(call, future)
+            future.content = future.content and content.with_results(future.content, needs, self.run_dir)
+            self._look_up(call, future)
 
     def _on_answers(self, message: Answers) -> None:
         for call, answer in message.answers:
@@ -167,6 +210,8 @@ class Caller:
                 self._refuse(call, answer)
             elif future := self.pending.get(call):
                 future.input = b""
+                if future.content:
+                    self._record(future, answer)
                 future.succeed(answer)
                 self.pending.pop(call, None)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rhapsody.client import failures, pickling
+from rhapsody.client import content, failures, pickling, uses
 from rhapsody.client.digest import Keyed
 from rhapsody.client.futures import Future
 from rhapsody.errors import SpecError
@@ -27,13 +27,16 @@ MAP_WINDOW = 512
 class ServiceHandle(Keyed):
     """A running service. It can be passed to tasks. Calls wait until a replica is ready."""
 
-    def __init__(self, caller: Caller, target: Target, key: bytes = b"", is_pool: bool = False) -> None:
+    def __init__(
+        self, caller: Caller, target: Target, key: bytes = b"", is_pool: bool = False, resumes: bool = False
+    ) -> None:
         """A handle that was looked up by name cannot tell a pool. The gateway and the replicas then refuse calls."""
         self.name = target[0]
         self.key = key
         self._own_caller = caller
         self._target = target
         self._is_pool = is_pool
+        self._resumes = resumes
 
     def call(self, value: Any, /) -> Any:
         """The model's output for one input."""
@@ -42,7 +45,7 @@ class ServiceHandle(Keyed):
     def submit(self, value: Any, /) -> Future:
         """`call`, as a future."""
         self._refuse_if_pool()
-        return self._caller.call(self._target, value)
+        return self._use().call(self._target, value, self._resumes)
 
     def map(self, values: Iterable[Any], /) -> Iterator[Any]:
         """The outputs in order. `values` is read only a bounded number of items ahead."""
@@ -79,8 +82,10 @@ class ServiceHandle(Keyed):
         arguments = fill(pickled, needs, self._caller.run_dir)
         if isinstance(arguments, Failure):
             raise self._error(arguments)
-        place = self._caller.place
-        reply = self._ask(Broadcast(0, *self._target, method, segments.to_blob(place.run_dir, place.node, arguments)))
+        place = self._use("broadcast to").place
+        blob = segments.to_blob(place.run_dir, place.node, arguments)
+        told = content.with_results(content.content_of((method, args, kwargs)), needs, place.run_dir)
+        reply = self._ask(Broadcast(0, *self._target, method, blob, told))
         return [pickling.load_value(result, place.run_dir) for result in reply.results or ()]
 
     def client(self) -> Any:
@@ -88,7 +93,7 @@ class ServiceHandle(Keyed):
 
         Gives a `distributed.Client`, which becomes Dask's default, or what `ray.init` returns.
         """
-        client = self._caller.pools.client(self._target)
+        client = self._use().pools.client(self._target)
         if isinstance(client, Failure):
             raise self._error(client)
         return client
@@ -97,6 +102,7 @@ class ServiceHandle(Keyed):
         """Sets the number of replicas, and returns at once. Those that go finish their calls first."""
         if not hasattr(replicas, "__index__") or not 0 < replicas < 2**31:
             raise SpecError(f"a service takes 1 or more replicas, not {replicas!r}. To end it, use stop()")
+        self._use("scaled")
         self._ask(Scale(0, *self._target, index(replicas)))
 
     @property
@@ -106,6 +112,7 @@ class ServiceHandle(Keyed):
 
     def stop(self) -> None:
         """Lets this process's calls finish, ends the replicas, and returns when their resources are free."""
+        self._use("stopped")
         ours = [future for future in list(self._caller.pending.values()) if future.target[0] == self.name]
         concurrent.futures.wait(ours, DRAIN_SECONDS)
         self._caller.pools.leave(self._target)
@@ -116,6 +123,7 @@ class ServiceHandle(Keyed):
         return f"<service {self.name!r}>"
 
     def __reduce__(self) -> tuple[object, ...]:
+        uses.note(self.name, "passed on its handle of")
         return _reconnect, (self._caller.place, self._target, self.key, self._is_pool)
 
     @property
@@ -123,6 +131,13 @@ class ServiceHandle(Keyed):
         if self._own_caller.forked:
             self._own_caller = Caller.of(self._own_caller.place)
         return self._own_caller
+
+    def _use(self, doubt: str = "") -> Caller:
+        """`doubt` names an effect on the service, which a task that replayed would not have."""
+        caller = self._caller
+        if not caller.is_the_scripts and not uses.note(self.name, doubt):
+            caller.report_unseen_use(self.name)
+        return caller
 
     def _refuse_if_pool(self) -> None:
         if self._is_pool:
@@ -141,5 +156,6 @@ class ServiceHandle(Keyed):
 
 
 def _reconnect(place: Place, target: Target, key: bytes, is_pool: bool = False) -> ServiceHandle:
+    uses.note(target[0])
     here = replace(place, node=os.environ.get("RHAPSODY_NODE", place.head))
     return ServiceHandle(Caller.of(here), target, key, is_pool)

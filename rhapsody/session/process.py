@@ -14,6 +14,7 @@ from rhapsody.journal import RUN_LOG
 from rhapsody.session.run_dir import script_name
 
 _job_spans: dict[str | None, dict[str, str]] = {}
+_begun_afresh: set[Path] = set()
 
 
 def remember_job_span(start: int, end: int) -> None:
@@ -35,6 +36,7 @@ class ControllerProcess:
             "gpus": gpus,
             "memory": memory,
             "policies": [b2a_base64(policy, newline=False).decode() for policy in policies],
+            "fresh": _is_fresh(run_dir),
         }
         self._log = run_dir / RUN_LOG
         try:
@@ -73,6 +75,15 @@ class ControllerProcess:
         size = self._log.stat().st_size if self._log.exists() else 0
         lines = segments.last_lines(segments.tail(self._log, min(8192, max(0, size - self._log_start))))
         return lines and f"The end of {self._log}:\n{lines}"
+
+
+def _is_fresh(run_dir: Path) -> bool:
+    """Not for the second time: in a script's next session on the directory, or in a job that Slurm has requeued."""
+    asked = os.environ.get("RHAPSODY_FRESH", "").strip().lower() not in ("", "0", "false", "no", "off")
+    if not asked or run_dir in _begun_afresh:
+        return False
+    _begun_afresh.add(run_dir)
+    return os.environ.get("SLURM_RESTART_COUNT", "0") in ("", "0")
 
 
 def _scratch_base() -> str:

@@ -17,9 +17,10 @@ _FIRST_LINE_SECONDS = 10.0
 _MOST_SECONDS_BETWEEN_LINES = 300.0
 
 
-def describe_tasks(tasks: dict[str, int]) -> str:
+def describe_tasks(tasks: dict[str, int], replayed: int = 0) -> str:
     order = ("done", "failed", "cancelled", "running", "ready", "waiting")
-    states = ", ".join(f"{tasks[state]:,} {state}" for state in order if tasks[state])
+    remarks = {"done": f" ({replayed:,} replayed)"} if replayed else {}
+    states = ", ".join(f"{tasks[state]:,} {state}{remarks.get(state, '')}" for state in order if tasks[state])
     return f"{count(sum(tasks.values()), 'task')}: {states}" if states else "no tasks"
 
 
@@ -35,7 +36,7 @@ def clock(seconds: float) -> str:
 
 
 def _line(progress: Progress) -> str:
-    parts = [describe_tasks(progress.tasks), f"{progress.cores_held}/{progress.cores} cores"]
+    parts = [describe_tasks(progress.tasks, progress.replayed), f"{progress.cores_held}/{progress.cores} cores"]
     for name, service in progress.services.items():
         if service.state != "stopped":
             parts.append(f"{name}: {f'{service.ready}/{service.wanted} ready' if service.wanted else service.state}")
@@ -73,11 +74,11 @@ class Display:
         self.clear()
         tasks = progress.tasks | dict.fromkeys(_UNFINISHED, 0)
         tasks["cancelled"] += sum(progress.tasks[state] for state in _UNFINISHED)
-        self.say(f"{describe_tasks(tasks)}; {describe_use(progress)}; run directory {run_dir}")
+        self.say(f"{describe_tasks(tasks, progress.replayed)}; {describe_use(progress)}; run directory {run_dir}")
 
     def summarise_out_of_time(self, progress: Progress, cause: str, run_dir: Path) -> None:
         self.clear()
-        finished = describe_tasks(progress.tasks | dict.fromkeys(_UNFINISHED, 0))
+        finished = describe_tasks(progress.tasks | dict.fromkeys(_UNFINISHED, 0), progress.replayed)
         left = sum(progress.tasks[state] for state in _UNFINISHED)
         ended = "" if finished == "no tasks" else f"{finished.partition(': ')[2]}, "
         self.say(f"out of time, since {cause}: {ended}{left:,} unfinished. Run it again in {run_dir} to go on")

@@ -4,7 +4,8 @@ import os
 import sys
 from functools import partial
 
-from rhapsody.client import failures
+from rhapsody.client import failures, stamps
+from rhapsody.client.content import files_of
 from rhapsody.client.definitions import fingerprint
 from rhapsody.client.digest import atoms_as_bytes, hash_bytes
 from rhapsody.messages.control import StartService
@@ -21,11 +22,14 @@ _POOL_RUNTIMES = {"dask": "dask-replicas", "ray": "ray-pool-replicas"}
 
 def start_service(spec: Service, templates: Templates, caller: Caller) -> ServiceHandle:
     plan, key = _plan(spec, templates)
+    named = (spec.args, dict(spec.kwargs), plan.container)
+    staged = [stamps.stamp(os.fsencode(path)) for path in plan.stage]
+    plan.content = hash_bytes(key + files_of(named) + atoms_as_bytes(staged))
     reply = caller.ask(StartService(0, plan))
     if reply.failure:
         raise failures.to_exception(reply.failure, f"service {plan.name!r}", caller.run_dir, plan.name)
     caller.unretrieved.renew(plan.name)
-    return ServiceHandle(caller, (plan.name, reply.answer), key, is_pool=spec.model is None)
+    return ServiceHandle(caller, (plan.name, reply.answer), key, is_pool=spec.model is None, resumes=bool(spec.resume))
 
 
 def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:

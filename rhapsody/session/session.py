@@ -57,11 +57,11 @@ class Session(concurrent.futures.Executor):
         self._signal = ""
         try:
             signals.listen(self._on_signal)
+            from rhapsody.client.keys import Keys
             from rhapsody.client.snapshot import Snapshots
             from rhapsody.serving.caller import Caller
             from rhapsody.session.allocation import Allocation, Node
             from rhapsody.session.tracker import SessionTracker
-            from rhapsody.submitting.keys import Keys
             from rhapsody.submitting.submitter import Submitter
             from rhapsody.submitting.templates import Templates
 

@@ -6,20 +6,25 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rhapsody.client import failures
+from rhapsody.client import failures, pickling
+from rhapsody.client.definitions import fingerprint
 from rhapsody.client.link import Link
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.messages import control
 from rhapsody.messages.base import Message
 from rhapsody.messages.records import Progress, RunEnded
 from rhapsody.messages.services import ServiceFailed
-from rhapsody.messages.tasks import Settled
+from rhapsody.messages.tasks import Replays, Settled
 from rhapsody.messages.values import STOPPED, Failure
 from rhapsody.session import signals
 from rhapsody.session.process import ControllerProcess, remember_job_span
 from rhapsody.session.progress import Display
 from rhapsody.submitting.tracker import Tracker, pack
+
+if TYPE_CHECKING:
+    from rhapsody.session.replay import Order
 
 _LOOKS = 3
 _LEAST_SCRIPT_SECONDS, _MOST_SCRIPT_SECONDS = 0.5, 3.0
@@ -27,8 +32,12 @@ _LEAST_SCRIPT_SECONDS, _MOST_SCRIPT_SECONDS = 0.5, 3.0
 
 
 class SessionTracker(Tracker):
+    order: "Order"
+    """Only in a run that resumes."""
+
     def __init__(self, run_dir: Path, process: ControllerProcess) -> None:
         super().__init__(str(run_dir))
+        pickling.name_class = lambda cls: fingerprint(cls).key.hex()
         self.display = Display()
         self.ended: RunEnded | None = None
         self.leaving = self.stopping = False
@@ -38,6 +47,7 @@ class SessionTracker(Tracker):
         self._must_leave_by = 0.0
         self._stalls: list[int] = []
         self._process = process
+        self._on_settled = self.settle
         self._welcome: control.Welcome | None = None
         self._answered = threading.Event()
         self.link = Link(process.socket, self._on_message, self._on_close, pack, lambda: len(self.pending) < 2)
@@ -86,10 +96,19 @@ class SessionTracker(Tracker):
             seconds = min(max(self._must_leave_by - time.monotonic(), _LEAST_SCRIPT_SECONDS), _MOST_SCRIPT_SECONDS)
             leaving.exit_unless(self.left, seconds)
 
+    def _resume(self) -> None:
+        from rhapsody.session.replay import Order, OrderedFuture
+
+        self.resumes, self.order, self._future_type = True, Order(self), OrderedFuture
+        self._on_settled = self.order.on_settled
+
     def _on_message(self, message: Message) -> None:
         match message:
             case Settled():
-                self.settle(message.outcomes)
+                self._on_settled(message.outcomes)
+            case Replays():
+                self.note_replays(message)
+                self.order.on_replays(message)
             case Progress():
                 signals.tap_new_handlers()
                 self.display.update(message)
@@ -102,6 +121,8 @@ class SessionTracker(Tracker):
                 self.display.say(f"{subject} {failure.message}")
             case control.Welcome():
                 self._welcome = message
+                if message.resumes:
+                    self._resume()
                 self._answered.set()
             case control.Aborted():
                 self.trouble = message.failure
@@ -116,6 +137,8 @@ class SessionTracker(Tracker):
 
     def _on_close(self) -> None:
         self.display.clear()
+        if self.resumes:
+            self.order.close()
         if self.ended and self.ended.out_of_time:
             self._on_out_of_time(self.ended.cause)
         elif self.trouble is None and not (self.leaving and self.ended):

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from rhapsody.client import failures
 from rhapsody.client.argv import as_argument, missing_executable
+from rhapsody.client.keys import Keys
 from rhapsody.errors import RhapsodyError, SpecError, TaskFailed
+from rhapsody.messages.evidence import Lineage
 from rhapsody.messages.tasks import Submission
 from rhapsody.messages.values import Blob, Failure
-from rhapsody.submitting.keys import Keys
 from rhapsody.submitting.task_future import TaskFuture
 from rhapsody.submitting.templates import Prepared, Templates
 from rhapsody.submitting.tracker import Tracker
@@ -103,9 +104,11 @@ class Submitter:
                 content += b"".join(sorted(key for _, key in awaited))
             elif spec.function is None and not needs:
                 submission.refusal = self._missing_executable(prepared, spec)
-            if spec.sandbox:
+            if spec.sandbox or spec.restart:
                 name = self._keys.sandbox_name(prepared.template.name, prepared.identity + content)
-                submission.sandbox = os.path.join(self.tracker.run_dir, "sandboxes", name)
+                submission.lineage = Lineage(name)
+                if spec.sandbox:
+                    submission.sandbox = os.path.join(self.tracker.run_dir, "sandboxes", name)
         submission.key = self._keys.next(prepared.key_prefix + content)
         return submission
 

@@ -10,6 +10,7 @@ from rhapsody.client.futures import Future
 from rhapsody.client.turns import GUEST_SECONDS
 from rhapsody.messages import control
 from rhapsody.messages.base import Message
+from rhapsody.messages.evidence import REPLAYED, not_replayed
 from rhapsody.messages.tasks import Settled
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class TaskFuture(Future, Keyed):
     name: str
     pool = ""
     sandbox = ""
+    replayed = False
+    not_replayed = ""
     cause = ""
     """The message of its failure."""
 
@@ -48,7 +51,10 @@ class TaskFuture(Future, Keyed):
             rest = self._ending()
         else:
             rest = reply.failure.message if reply.failure else reply.answer or "has ended"
-        return f"{self.subject()} {rest.removesuffix('.')}."
+        rest = rest.removesuffix(".")
+        if self.source.resumes and not self.replayed:
+            rest += not_replayed(self.not_replayed)
+        return f"{self.subject()} {rest}."
 
     def subject(self) -> str:
         return f"task {self.id} {self.name!r}"
@@ -89,7 +95,7 @@ class TaskFuture(Future, Keyed):
         if self.cancelled():
             return "was cancelled"
         if self._exception is None:
-            return "is done"
+            return REPLAYED if self.replayed else "is done"
         if self.cause.startswith("did not run"):
             return self.cause.splitlines()[0]
         cause = f"it {self.cause}" if self.cause else failures.summary(self._exception)

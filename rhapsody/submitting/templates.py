@@ -120,6 +120,7 @@ def route(spec: "Task") -> tuple[str, str | None]:
 
 
 def _prepare(template: Template, snapshot: Snapshot | None, sandbox: bool = False) -> Prepared:
+    template.keyed = snapshot is None or snapshot.fingerprint.certain
     try:
         template.digest = hash_bytes(msgpack.encode(template))
     except UnicodeEncodeError as error:

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures._base import PENDING
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -20,7 +21,7 @@ from rhapsody.journal import segments
 from rhapsody.messages import control
 from rhapsody.messages.allocation import Place, Shape
 from rhapsody.messages.base import Message
-from rhapsody.messages.tasks import Fulfil, Outcome, Promise, Submission, Submit, SubmitTogether, Template
+from rhapsody.messages.tasks import Fulfil, Outcome, Promise, Replays, Submission, Submit, SubmitTogether, Template
 from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
 from rhapsody.submitting.task_future import TaskFuture
 
@@ -30,6 +31,8 @@ class Tracker:
 
     link: Link
     place: Place
+    resumes = False
+    """The run directory holds earlier runs."""
     _future_type: type[TaskFuture] = TaskFuture
 
     def __init__(self, run_dir: str) -> None:
@@ -43,7 +46,7 @@ class Tracker:
         self._fitting: set[Shape | tuple[Shape, str]] = set()
         self._promises: WeakKeyDictionary[concurrent.futures.Future[Any], tuple[int, bytes]] = WeakKeyDictionary()
         """One for each future, so that its value is stored once and its dependents become ready together."""
-        self._urgent_below = 0
+        self._urgent_below = self.posted = 0
         self._parent: tuple[int, int, int] | None = None
 
     def flush(self) -> None:
@@ -66,6 +69,7 @@ class Tracker:
     def add(self, template: Template, submission: Submission) -> TaskFuture:
         future = self._new_future(template, submission)
         self.link.post((template, submission, self._parent), len(self.pending) <= self._urgent_below)
+        self.posted += 1
         if self.link.closed:
             self._fail_latecomers()
         return future
@@ -73,6 +77,7 @@ class Tracker:
     def add_together(self, members: list[tuple[Template, Submission]]) -> list[TaskFuture]:
         futures = [self._new_future(*member) for member in members]
         self.link.post(SubmitTogether([Submit(template, [submission]) for template, submission in members]))
+        self.posted += 1
         if self.link.closed:
             self._fail_latecomers()
         return futures
@@ -124,12 +129,21 @@ class Tracker:
                 continue
             pending.pop(outcome.task, None)
 
+    def note_replays(self, replays: Replays) -> None:
+        pending = self.pending
+        for outcome in replays.outcomes:
+            if future := pending.get(outcome.task):
+                future.replayed = True
+        for task, reason in replays.reasons.items():
+            if future := pending.get(task):
+                future.not_replayed = reason
+
     def end_pending(self) -> None:
         """No outcome will come."""
         with suppress(KeyError):
             while True:
                 _, future = self.pending.popitem()
-                if future.done() or future.cause:  # with a cause, its exception is being loaded
+                if future._state is not PENDING or future.cause:  # with a cause, its exception is being loaded
                     continue
                 if self.trouble and self.trouble.reason == "walltime":
                     future.cause = f"did not finish: {self.trouble.message}"

@@ -232,4 +232,9 @@ def _merged(by_rank: list[Outcome | Quiet]) -> Outcome:
     start, end = min(outcome.start for outcome in outcomes), max(outcome.end for outcome in outcomes)
     if stopped := next((outcome for outcome in outcomes if outcome.failure), None):
         return replace(stopped, start=start, end=end)
-    return replace(outcomes[0], start=start, end=end, value=ByRank(values))
+    merged = replace(outcomes[0], start=start, end=end, value=ByRank(values))
+    for other in outcomes[1:]:
+        if other.evidence and merged.evidence:
+            merged.evidence.add(other.evidence)
+        merged.evidence = merged.evidence or other.evidence
+    return merged

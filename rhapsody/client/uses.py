@@ -1,0 +1,17 @@
+"""Which services a task has used, since its result holds only while they are the same."""
+
+from collections.abc import Callable
+
+from rhapsody.messages.evidence import Evidence
+
+of_running_task: Callable[[], Evidence | None] = lambda: None  # noqa: E731 (`rhapsody.context` replaces it)
+
+
+def note(service: str, doubt: str = "") -> bool:
+    """Tells whether a task is there to take the note."""
+    if (evidence := of_running_task()) is None:
+        return False
+    evidence.services[service] = b""
+    if doubt:
+        evidence.doubt = f"it {doubt} the service {service!r}"
+    return True

@@ -1,0 +1,84 @@
+"""Completes the evidence that workers gather with what only the controller knows, before it is recorded."""
+
+import os
+from collections.abc import Callable
+
+from rhapsody.controller.resume.files import writes
+from rhapsody.controller.resume.services import Services, View
+from rhapsody.messages.evidence import Evidence
+from rhapsody.messages.tasks import Outcome, Submit, Template
+
+_TICK_SECONDS = 0.01
+"""A file's time may lag behind the clock by this much."""
+
+
+class Dossiers:
+    def __init__(self, services: Services, template_of: Callable[[int], Template | None], began: float) -> None:
+        """`template_of` knows the unfinished tasks."""
+        self.tried: dict[int, tuple[float, frozenset[bytes]]] = {}
+        """When an earlier run first tried a task, and the files that it is known to have found there."""
+        self._services, self._template_of, self._began = services, template_of, began
+        self._views: dict[int, View] = {}
+        self._of_children: dict[int, Evidence] = {}
+        self._parent_of: dict[int, tuple[int, bool]] = {}
+        """For each child also whether it has its parent's PATH."""
+
+    def submitted(self, submit: Submit) -> None:
+        """Also for tasks that will replay."""
+        if self._services.now:
+            self._views |= dict.fromkeys([given.task for given in submit.submissions], self._services.now)
+        if submit.parent and (theirs := self._template_of(parent := submit.parent[0])):
+            template, family = submit.template, self._of_children.setdefault(parent, Evidence())
+            if template.resume is False:
+                family.doubt = f"its child {template.name!r} has resume=False"
+            for given in submit.submissions:
+                self._parent_of[given.task] = parent, _path_of(template) == _path_of(theirs)
+                if given.sandbox or template.outputs or template.stdout or template.stderr:
+                    family.outputs += map(os.fsencode, writes(template, given))
+
+    def settled(self, outcomes: list[Outcome]) -> None:
+        involved = self._views or self._of_children or self._parent_of or self.tried
+        for outcome in outcomes:
+            if involved or outcome.evidence:
+                self._complete(outcome)
+
+    def replayed(self, outcomes: list[Outcome]) -> None:
+        if self._views or self._parent_of:
+            for outcome in outcomes:
+                self._views.pop(outcome.task, None)
+                self._tell_parent(outcome)
+
+    def _complete(self, outcome: Outcome) -> None:
+        view, tried = self._views.pop(outcome.task, {}), self.tried.pop(outcome.task, None)
+        family, evidence = self._of_children.pop(outcome.task, None), outcome.evidence
+        if evidence and evidence.left:
+            if tried or outcome.attempt > 1:
+                _accept_own_files(evidence, *tried or (self._began, frozenset()))
+            evidence.left = {}
+        if family and family != Evidence():
+            evidence = outcome.evidence = evidence or Evidence()
+            evidence.add(family)
+        if evidence and evidence.services:
+            evidence.services = self._services.as_in(view, evidence.services)
+        self._tell_parent(outcome)
+
+    def _tell_parent(self, outcome: Outcome) -> None:
+        parent, same_path = self._parent_of.pop(outcome.task, (0, True))
+        if outcome.evidence and (family := self._of_children.get(parent)):
+            family.add(outcome.evidence)
+            if outcome.evidence.programs and not same_path:
+                family.programs = {}
+                family.doubt = "a child of it ran a program from another PATH"
+
+
+def _accept_own_files(evidence: Evidence, tried: float, found: frozenset[bytes]) -> None:
+    """A file that an earlier try has made and this one rewrites is a product, which must only stay as it was left."""
+    for path, left in evidence.left.items():
+        if path not in found and evidence.files[path][1] >= (tried - _TICK_SECONDS) * 1e9:
+            evidence.files[path] = left
+
+
+def _path_of(template: Template) -> object:
+    if template.setup:
+        return template.setup, template.env, template.stage, template.workdir
+    return dict(template.env).get("PATH")

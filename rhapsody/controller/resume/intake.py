@@ -1,0 +1,154 @@
+"""Records submitted tasks, and keeps those that replay from the core."""
+
+from collections.abc import Callable
+
+from rhapsody.controller.recorder import Recorder
+from rhapsody.controller.resume.dossiers import Dossiers
+from rhapsody.controller.resume.files import Inspection, writes
+from rhapsody.controller.resume.judge import Judge
+from rhapsody.controller.resume.services import Services
+from rhapsody.journal.earlier import Earlier
+from rhapsody.messages import control
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.records import Answered, Overwritten, Replayed, RunStarted
+from rhapsody.messages.tasks import Outcome, Replays, Submit, Template
+
+Verdicts = list[tuple[Outcome | str, int]]
+"""For each submission also the offset of its earlier outcome, or 0."""
+
+
+class Intake:
+    def __init__(
+        self,
+        earlier: Earlier,
+        recorder: Recorder,
+        started: RunStarted,
+        place: Place,
+        template_of: Callable[[int], Template | None],
+    ) -> None:
+        earlier.apply(started, recorder.record(started))
+        self.resumes = bool(earlier.results or earlier.unfinished or earlier.answers or earlier.overwritten)
+        self.services = Services()
+        self.dossiers = Dossiers(self.services, template_of, started.time)
+        self.judge = Judge(earlier, recorder, self.services, place)
+        self._earlier, self._recorder, self._place = earlier, recorder, place
+        self._writers: set[bytes] = set()
+        """This run's tasks, of those that have written something in earlier ones."""
+
+    def take(self, submits: list[Submit]) -> list[Replays]:
+        """Several are a group, which replays all or none. Each is left with the submissions that must run."""
+        for submit in submits:
+            self.dossiers.submitted(submit)
+        if not self.resumes:
+            for submit in submits:
+                self._record(submit, {})
+            return []
+        verdicts = [self._verdicts(submit) for submit in submits]
+        if len(submits) > 1:
+            self._join(submits, verdicts)
+        return [self._carry_out(*pair) for pair in zip(submits, verdicts, strict=True)]
+
+    def on_question(self, question: control.Question) -> control.Reply | None:
+        """Answers those that are not for the core."""
+        match question:
+            case control.FindAnswer():
+                return self._find_answer(question)
+            case control.Judged():
+                return control.Reply(question.ticket)
+            case control.UsedUnseen():
+                self.services.used_unseen.add(question.service)
+                return control.Reply(question.ticket)
+            case control.StartService():
+                self.services.on_start(question)
+            case control.Broadcast():
+                self.services.on_broadcast(question)
+        return None
+
+    def _find_answer(self, question: control.FindAnswer) -> control.Reply:
+        reply = control.Reply(question.ticket, self.services.now)
+        if offset := self._earlier.answers.pop(question.key, 0):
+            record = self._recorder.read(offset)
+            assert isinstance(record, Answered)
+            if not (self.services.complaint(record.services) or Inspection(self._place).lacks(record.value)):
+                reply.results = [record.value]
+        return reply
+
+    def keep_answer(self, answer: control.KeepAnswer) -> None:
+        """Not if a broadcast has crossed the call, since nobody knows which came first."""
+        then = self.services.as_in(answer.services, [answer.service])
+        if not self.services.complaint(then):
+            self._recorder.record(Answered(answer.key, then, answer.value))
+
+    def _verdicts(self, submit: Submit) -> Verdicts:
+        template, judge, take = submit.template, self.judge, self._earlier.results.pop
+        verdicts: Verdicts = []
+        for given in submit.submissions:
+            if offset := take(given.key, 0):
+                verdict = judge.verdict(template, given, offset)
+                if type(verdict) is Outcome:
+                    self._recorder.remember(given.task, offset)  # at once, since the next may depend on it
+                verdicts.append((verdict, offset))
+            else:
+                verdicts.append((judge.reason_without_result(template, given), 0))
+        return verdicts
+
+    def _join(self, submits: list[Submit], verdicts: list[Verdicts]) -> None:
+        """Each member of a group is one submission."""
+        all_hold = all(isinstance(verdict, Outcome) for ((verdict, _),) in verdicts)
+        if all_hold and len({self.judge.run_of(offset) for ((_, offset),) in verdicts}) == 1:
+            return
+        for submit, theirs in zip(submits, verdicts, strict=True):
+            ((verdict, offset),) = theirs
+            if isinstance(verdict, Outcome):
+                self._recorder.remember(submit.submissions[0].task, 0)
+                theirs[0] = "a task that it runs together with did not replay", offset
+
+    def _carry_out(self, submit: Submit, verdicts: Verdicts) -> Replays:
+        replays, to_run, template = Replays([], [], {}), [], submit.template
+        if template.outputs or template.stdout or template.stderr:
+            self._writers.update(given.key for given in submit.submissions)
+        for given, (verdict, offset) in zip(submit.submissions, verdicts, strict=True):
+            if isinstance(verdict, Outcome):
+                verdict.task = given.task
+                replays.outcomes.append(verdict)
+                replays.order.append(offset)
+                continue
+            to_run.append(given)
+            if verdict:
+                replays.reasons[given.task] = verdict
+            if offset:
+                before = self.judge.outcome_at(offset)
+                self.dossiers.tried[given.task] = (
+                    before.start,
+                    frozenset(before.evidence.files if before.evidence else ()),
+                )
+            elif tried := self._earlier.unfinished.pop(given.key, 0):
+                self.dossiers.tried[given.task] = tried, frozenset()
+        if replays.outcomes:
+            self._recorder.record(Replayed(template.name, [ended.task for ended in replays.outcomes], replays.order))
+            self.dossiers.replayed(replays.outcomes)
+        submit.submissions = to_run
+        if to_run:
+            self._record(submit, replays.reasons)
+        return replays
+
+    def _record(self, submit: Submit, reasons: dict[int, str]) -> None:
+        template, written = submit.template, {}
+        named = template.outputs or template.stdout or template.stderr
+        for given in submit.submissions:
+            if given.lineage:
+                self.judge.set_basis(template, given, given.lineage)
+            if named or given.sandbox:
+                written[given.task] = paths = writes(template, given)
+                for path in paths:
+                    self._take_over(path, given.key)
+        self._recorder.submitted(submit, written, reasons)
+
+    def _take_over(self, path: str, key: bytes) -> None:
+        """Tasks of one campaign may share an output. One that is new to it ends the claims of those not seen again."""
+        writers = self._earlier.writers.get(path)
+        if writers and key not in writers:
+            if others := list(writers - self._writers):
+                self._recorder.record(record := Overwritten(path, others))
+                self._earlier.overwrite(record)
+            del self._earlier.writers[path]

@@ -1,0 +1,78 @@
+"""What the earlier runs in a directory have left for the next, as keys and offsets in the journal."""
+
+from collections import defaultdict
+
+from rhapsody.messages import records
+from rhapsody.messages.tasks import Outcome
+
+
+class Earlier:
+    def __init__(self) -> None:
+        self.results: dict[bytes, int] = {}
+        """Each finished task's outcome, unless a later run has set about it again."""
+        self.with_files: set[bytes] = set()
+        """The keys among these whose outcomes cannot be judged without a look at the file system."""
+        self.unfinished: dict[bytes, float] = {}
+        """Since when each other task has been tried."""
+        self.failed: set[bytes] = set()
+        self.overwritten: dict[bytes, str] = {}
+        self.writers: defaultdict[str, set[bytes]] = defaultdict(set)
+        """For each output and sandbox, the tasks whose work it holds."""
+        self.finished_lineages: dict[str, int] = {}
+        self.answers: dict[bytes, int] = {}
+        self.runs: list[int] = []
+        self.epoch = 0.0
+        """When the first run began, or the latest that was told to start afresh."""
+        self._open: dict[int, bytes] = {}
+        self._lineages: dict[int, str] = {}
+
+    def apply(self, record: records.Record, offset: int) -> None:
+        if type(record) is Outcome:
+            self._ended(record, offset)
+        elif type(record) is records.Submitted:
+            self._submitted(record)
+        elif type(record) is records.Answered:
+            self.answers[record.key] = offset
+        elif type(record) is records.Overwritten:
+            self.overwrite(record)
+        elif type(record) is records.RunStarted:
+            self._run_started(record, offset)
+
+    def overwrite(self, record: records.Overwritten) -> None:
+        self.writers[record.path].difference_update(record.keys)
+        for key in record.keys:
+            if self.results.pop(key, None):
+                self.overwritten[key] = record.path
+
+    def _run_started(self, record: records.RunStarted, offset: int) -> None:
+        if record.fresh:
+            self.__init__()  # type: ignore[misc]
+        self._open, self._lineages = {}, {}
+        self.epoch = self.epoch or record.time
+        self.runs.append(offset)
+
+    def _submitted(self, record: records.Submitted) -> None:
+        for task, key, _ in record.tasks:
+            self._open[task] = key
+            self.results.pop(key, None)
+            self.unfinished.setdefault(key, record.time)
+        self._lineages |= record.lineages
+        for task, paths in record.writes.items():
+            self.overwritten.pop(self._open[task], None)
+            for path in paths:
+                self.writers[path].add(self._open[task])
+
+    def _ended(self, outcome: Outcome, offset: int) -> None:
+        key = self._open.pop(outcome.task)
+        if outcome.failure:
+            if outcome.attempt and outcome.failure.reason != "cancelled":
+                self.failed.add(key)
+            return
+        self.results[key] = offset
+        self.unfinished.pop(key, None)
+        if self.failed:
+            self.failed.discard(key)
+        if outcome.evidence or type(outcome.value) is not bytes:
+            self.with_files.add(key)
+        if outcome.task in self._lineages:
+            self.finished_lineages[self._lineages.pop(outcome.task)] = offset

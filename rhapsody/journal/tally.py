@@ -1,0 +1,63 @@
+"""Counts a run's tasks as they go, so that `rhapsody status` need not read a million records afterwards."""
+
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+
+from rhapsody.messages import records
+from rhapsody.messages.control import NodeLost
+from rhapsody.messages.tasks import Outcome
+from rhapsody.messages.values import Failure
+
+MOST_FAILURES = 10
+
+Failed = tuple[int, str, Failure]
+
+
+def first_failures(failed: list[Failed]) -> list[Failed]:
+    """The causes before what followed from them."""
+    return sorted(failed, key=lambda entry: (entry[2].reason == "dependency", entry[0]))[:MOST_FAILURES]
+
+
+class Tallier:
+    def __init__(self) -> None:
+        self._started = records.RunStarted(0.0, "", [])
+        self._lost: list[NodeLost] = []
+        self._names: dict[int, str] = {}
+        """Of the unfinished tasks."""
+        self._all: defaultdict[str, int] = defaultdict(int)
+        self._unsuccessful: Counter[tuple[str, str]] = Counter()
+        self._failed: list[Failed] = []
+
+    def apply(self, record: records.Record) -> None:
+        if isinstance(record, records.Replayed):
+            self._all[record.name] += len(record.tasks)
+        elif isinstance(record, records.RunStarted):
+            self._started = record
+        elif isinstance(record, NodeLost):
+            self._lost.append(record)
+
+    def submitted(self, record: records.Submitted) -> None:
+        names, name = self._names, record.name
+        self._all[name] += len(record.tasks)
+        for task, _, _ in record.tasks:
+            names[task] = name
+
+    def settled(self, outcomes: list[Outcome]) -> None:
+        take = self._names.pop
+        for outcome in outcomes:
+            name = take(outcome.task)
+            if failure := outcome.failure:
+                self._unsuccessful[name, "cancelled" if failure.reason == "cancelled" else "failed"] += 1
+                if failure.reason != "cancelled":
+                    self._failed.append((outcome.task, name, replace(failure, detail="", exception=None)))
+        if len(self._failed) > 10 * MOST_FAILURES:
+            self._failed = first_failures(self._failed)
+
+    def tally(self, ended: records.RunEnded) -> records.Tally:
+        by_name = {name: Counter(done=total) for name, total in self._all.items()}
+        unfinished = Counter((name, "cancelled") for name in self._names.values())
+        for (name, state), number in (self._unsuccessful + unfinished).items():
+            by_name[name].update({state: number, "done": -number})
+        counts = {name: dict(+states) for name, states in by_name.items()}
+        return records.Tally(self._started, ended, self._lost, counts, first_failures(self._failed))

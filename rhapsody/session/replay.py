@@ -1,0 +1,233 @@
+"""Settles replayed tasks in the order in which they once ended, and no sooner than somebody waits.
+
+A script that takes whichever task ends first, and submits the next by its result, thereby goes the same way again.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures._base import PENDING
+from contextlib import ExitStack, contextmanager
+from heapq import heappop, heappush
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from rhapsody.client.futures import Future
+from rhapsody.messages.control import Judged
+from rhapsody.messages.tasks import Outcome, Replays
+from rhapsody.submitting.task_future import TaskFuture
+from rhapsody.submitting.tracker import Tracker
+
+if TYPE_CHECKING:
+    from rhapsody.session.tracker import SessionTracker
+
+MOST_HELD = 100_000
+_QUIET_SECONDS = 0.005
+"""Callbacks and coroutines get their turn when nothing was submitted for this long."""
+_CALLBACK_SECONDS = 0.05
+_OF_THIS_RUN = 1 << 62
+
+
+class Order:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._lock = threading.RLock()
+        self._held: list[tuple[int, Outcome]] = []
+        self._judged = 0
+        """How many of the submitted tasks are known to be held or to run."""
+        self._serials = count(_OF_THIS_RUN)
+        self._waits: list[tuple[int, Callable[[], bool]]] = []
+        """For each, how many tasks had been submitted when it began, and whether it is over."""
+        self._heard: set[int] = set()
+        """The tasks that have a callback or a coroutine waiting."""
+        self._due = threading.Event()
+        self._serving = self._over = False
+
+    def on_replays(self, replays: Replays) -> None:
+        with self._lock:
+            self._hold(replays.order, replays.outcomes)
+
+    def on_settled(self, outcomes: list[Outcome]) -> None:
+        """This run's own come behind all that are replayed."""
+        with self._lock:
+            if self._held:
+                self._hold(self._serials, outcomes)
+            else:
+                self._settle(outcomes)
+
+    @contextmanager
+    def waiting(self, is_over: Callable[[], bool]) -> Iterator[None]:
+        wait = self._tracker.posted, is_over
+        with self._lock:
+            self._waits.append(wait)
+            self._release()
+        try:
+            self._ask_for_verdicts(wait[0])
+            yield
+        finally:
+            with self._lock:
+                self._waits.remove(wait)
+
+    def step(self) -> None:
+        """For a script that polls: each look finds one more task ended."""
+        with self._lock:
+            if self._held and self._judged >= self._tracker.posted:
+                self._settle_first(1)
+        self._ask_for_verdicts(self._tracker.posted)
+
+    def reach(self, future: "OrderedFuture") -> None:
+        """Settles the future, if its outcome has arrived."""
+        with self._lock:
+            while future.held and future._state is PENDING and not future.cause and self._held:
+                self._settle_first(1)
+
+    def listen(self, task: int) -> None:
+        with self._lock:
+            if task not in self._tracker.pending:
+                return
+            self._heard.add(task)
+            if not self._serving:
+                self._serving = True
+                threading.Thread(target=self._serve_listeners, name="rhapsody replay", daemon=True).start()
+            self._wake_listeners()
+
+    def close(self) -> None:
+        with self._lock:
+            self._over = True
+            self._settle_first(len(self._held))
+            self._due.set()
+
+    def _ask_for_verdicts(self, submitted: int) -> None:
+        def on_reply(_: object) -> None:
+            with self._lock:
+                self._judged = max(self._judged, submitted)
+                self._release()
+
+        if submitted > self._judged:
+            self._tracker.link.ask_then(Judged(0), on_reply)
+
+    def _hold(self, order: Iterable[int], outcomes: list[Outcome]) -> None:
+        held, pending = self._held, self._tracker.pending
+        for entry in zip(order, outcomes, strict=False):
+            if future := pending.get(entry[1].task):
+                future.held = True  # type: ignore[attr-defined]
+                heappush(held, entry)
+        self._release()
+
+    def _release(self) -> None:
+        held = self._held
+        if len(held) > MOST_HELD:
+            self._settle_first(len(held) - MOST_HELD)
+        for submitted, is_over in self._waits:
+            while held and submitted <= self._judged and not is_over():
+                self._settle_first(1)
+        self._wake_listeners()
+
+    def _wake_listeners(self) -> None:
+        if self._held and self._heard:
+            self._due.set()
+
+    def _settle_first(self, number: int) -> None:
+        held = self._held
+        if number == 1:
+            # Settled before it is dropped, so that Ctrl-C between the two loses nothing.
+            self._settle([held[0][1]])
+            heappop(held)
+        else:
+            self._settle([heappop(held)[1] for _ in range(number)])
+        if held and held[0][0] >= _OF_THIS_RUN:
+            self._settle([heappop(held)[1] for _ in range(len(held))])
+
+    def _settle(self, outcomes: list[Outcome]) -> None:
+        if self._heard:
+            self._heard.difference_update(outcome.task for outcome in outcomes)
+        self._tracker.settle(outcomes)
+
+    def _serve_listeners(self) -> None:
+        callbacks, quiet_at = self._tracker.callbacks, -1
+        while self._due.wait() and not self._over:
+            if (submitted := self._tracker.posted) != quiet_at:
+                time.sleep(_QUIET_SECONDS)
+                quiet_at = submitted
+            elif submitted > self._judged:
+                self._tracker.link.ask(Judged(0))
+                with self._lock:
+                    self._judged = max(self._judged, submitted)
+            else:
+                with self._lock:
+                    if self._held and self._heard:
+                        self._settle_first(1)
+                    elif not self._over:
+                        self._due.clear()
+                if callbacks.finished < callbacks.queued:
+                    callbacks.wait(_CALLBACK_SECONDS)
+                    quiet_at = self._tracker.posted
+
+
+class OrderedFuture(TaskFuture):
+    """Tells the `Order` of every way in which one can wait."""
+
+    source: "SessionTracker"
+    held = False
+
+    def __init__(self, source: "SessionTracker") -> None:
+        super().__init__(source)
+        self._waiters = waiters = _Waiters()
+        waiters.order = source.order
+
+    def done(self) -> bool:
+        if self._state is PENDING and not self.source.link.closed:
+            self.source.order.step()
+        return self._state is not PENDING
+
+    def why(self) -> str:
+        self._catch_up()
+        return super().why()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        super().add_done_callback(fn)
+        self.source.order.listen(self.id)
+
+    def when_done(self, hook: Callable[[Future], object]) -> None:
+        super().when_done(hook)
+        self.source.order.listen(self.id)
+
+    def _wait(self, timeout: float | None) -> None:
+        with self.source.order.waiting(lambda: self._state is not PENDING):
+            if self._state is PENDING:
+                Future._wait(self, timeout)
+
+    def _cancel(self, even_running: bool) -> bool:
+        super()._cancel(even_running)
+        self.source.order.reach(self)
+        return self.cancelled()
+
+    def _catch_up(self) -> None:
+        if self._state is PENDING:
+            self.source.link.ask(Judged(0))
+            self.source.order.reach(self)
+
+
+class _Waiters(list[Any]):
+    """`wait` and `as_completed` add a waiter to each future, with all of them locked, and then block on its event."""
+
+    __slots__ = ("order",)
+    order: Order
+
+    def append(self, waiter: Any) -> None:
+        if not isinstance(waiter.event, _ReleasingEvent):
+            waiter.event = _ReleasingEvent()
+        waiter.event.orders.add(self.order)
+        super().append(waiter)
+
+
+class _ReleasingEvent(threading.Event):
+    def __init__(self) -> None:
+        super().__init__()
+        self.orders: set[Order] = set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        with ExitStack() as stack:
+            for order in self.orders:
+                stack.enter_context(order.waiting(self.is_set))
+            return super().wait(timeout)

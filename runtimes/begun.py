@@ -1,0 +1,97 @@
+"""Whether a sandbox, or a folder's restart files, hold work from which a task may go on.
+
+A note in the run directory says whose work it is, and on what files and dependencies it was begun.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, msgpack
+
+from rhapsody.client import stamps
+from rhapsody.client.digest import atoms_as_bytes, hash_bytes
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import Notice
+from rhapsody.messages.evidence import Lineage
+from rhapsody.messages.tasks import Attempt, Template
+from rhapsody.node.search_path import locate
+from rhapsody.runtimes.witness import Sighting
+from rhapsody.wire import sockets
+from rhapsody.wire.connection import Connection
+
+VERSION = 1
+
+
+class Note(Struct):
+    version: int
+    lineage: str
+    basis: str
+    run: str
+    since: float
+    sighting: Sighting
+
+
+class Begun:
+    def __init__(self, template: Template, attempt: Attempt, lineage: Lineage, place: Place) -> None:
+        """Sets `afresh` and `since` of the attempt."""
+        self._template, self._attempt, self._lineage, self._place = template, attempt, lineage, place
+        self._path = Path(place.run_dir, "begun", lineage.name if attempt.sandbox else _name_of_files(template))
+        note = self._read()
+        self.first: Sighting | None = None
+        """What the first attempt saw, if this one goes on from it."""
+        if note and note.lineage == lineage.name and (note.run == place.scratch or self._holds(note)):
+            self.first, attempt.since = note.sighting, note.since
+        elif attempt.sandbox:
+            attempt.afresh = True
+        elif self._path.exists():
+            self._path.write_bytes(b"")
+            attempt.since = self._path.stat().st_mtime  # by the file system's own clock
+
+    def keep(self, sighting: Sighting) -> None:
+        note = Note(
+            VERSION, self._lineage.name, self._lineage.basis, self._place.scratch, self._attempt.since, sighting
+        )
+        self._path.parent.mkdir(exist_ok=True)
+        draft = self._path.with_name(f"{self._path.name}.{os.urandom(4).hex()}")
+        try:
+            draft.write_bytes(msgpack.encode(note))
+            draft.rename(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _read(self) -> Note | None:
+        try:
+            return msgpack.decode(self._path.read_bytes(), type=Note)
+        except (FileNotFoundError, DecodeError):
+            return None
+
+    def _holds(self, note: Note) -> bool:
+        if note.basis != self._lineage.basis:
+            if self._lineage.dependency_ran and note.basis.split()[0] == self._lineage.basis.split()[0]:
+                self._say("a task on which it depends has run again")
+            return False
+        evidence = note.sighting.evidence
+        for name, program in evidence.programs.items():
+            if locate(name, self._template, self._place) != program:
+                self._say(f"{stamps.shown(name)} is no longer {stamps.shown(program)}")
+                return False
+        for path, stamp in evidence.files.items():
+            if complaint := stamps.complaint(path, stamp, stamps.stamp(path)):
+                may_be_own = path in note.sighting.named or path in note.sighting.mentioned
+                self._say(complaint + ". If the task itself writes it, list it in outputs" * may_be_own)
+                return False
+        return True
+
+    def _say(self, cause: str) -> None:
+        """Hours of work may be lost with the restart files."""
+        if self._template.restart:
+            text = f"task {self._attempt.task} {self._template.name!r} starts from the beginning, since {cause}"
+            with suppress(OSError), sockets.dial(self._place, self._place.head, sockets.CONTROLLER) as sock:
+                Connection(sock).send(Notice(text))
+
+
+def _name_of_files(template: Template) -> str:
+    """Tasks that look for the same restart files share a note, so that none goes on from another's."""
+    when = os.path.normpath(os.path.join(template.workdir, template.restart.when if template.restart else ""))
+    return f"restart-{hash_bytes(atoms_as_bytes(when)).hex()[:16]}"
