@@ -149,6 +149,8 @@ RACES = [
             Target("at least", 0.8, "the rate at 100,000", ["tasks/s at 100,000"], "tasks/s at 1,000,000"),
             Target("under", 500, "MB in script, controller and keeper", figure="MB"),
             Target("under", 100, "files and folders", figure="files"),
+            Target("under", 1, "the time to run them, to resume", ["seconds to run"], "seconds to resume"),
+            Target("at most", 0.1, "the time to resume, for status", ["seconds to resume"], "seconds for status"),
         ],
     ),
     Race(

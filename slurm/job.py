@@ -11,6 +11,8 @@ from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.slurm.hostlist import expand_counts, expand_hosts
 
 _MIB = 1 << 20
+# Not NODE_FAIL, which a node that is only cut off gets too, nor COMPLETING.
+_WITHOUT_PROCESSES = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "OUT_OF_MEMORY", "DEADLINE")
 
 
 class Job(NamedTuple):
@@ -74,13 +76,26 @@ def read_span(env: Mapping[str, str], now: float) -> Span | None:
 
 
 def ask_span(job: str) -> Span:
-    # A user's defaults for squeue could filter the job out.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    shown = _ask(job, ["squeue", "-h", "-j", job, "-o", "%A %S %e"], env | {"SLURM_TIME_FORMAT": "%s"})
+    shown = _squeue(job, "%A %S %e")
     # An array's other tasks may be listed too. A job without a limit has a word for its end.
     if match := re.search(rf"(?m)^{re.escape(job)} (\d+) (\S+)", shown):
         return Span(int(match[1]), int(match[2]) if match[2].isdecimal() else inf)
     raise RhapsodyError(f"cannot ask Slurm about job {job}: squeue answered {shown.strip()!r:.80}")
+
+
+def has_ended(job: str) -> bool:
+    """False wherever Slurm does not say so. A job that it does not know may be another cluster's."""
+    try:
+        shown = _squeue(job, "%A %T")
+    except RhapsodyError:
+        return False
+    return bool(re.search(rf"(?m)^{re.escape(job)} ({'|'.join(_WITHOUT_PROCESSES)})$", shown))
+
+
+def _squeue(job: str, fields: str) -> str:
+    # A user's defaults for squeue could filter the job out.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    return _ask(job, ["squeue", "-h", "-t", "all", "-j", job, "-o", fields], env | {"SLURM_TIME_FORMAT": "%s"})
 
 
 def _ask(job: str, command: list[str], env: Mapping[str, str] | None = None) -> str:

@@ -1,10 +1,14 @@
-"""A long run must be neither slower per task than a short one, nor large."""
+"""A long run must be neither slower per task than a short one, nor large, and it must be quick to resume."""
 
+import json
 import re
+import subprocess
+import sys
 from collections import deque
 from concurrent.futures import Future
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import psutil
 from workloads import WORKERS, check, echo
@@ -16,14 +20,32 @@ SHORT, LONG = 100_000, 1_000_000
 
 def million(scratch: Path) -> dict[str, list[float]]:
     short = [_run(scratch / f"before-{number}", SHORT)[0] for number in range(2)]
+    began = perf_counter()
     rate, peak = _run(scratch / "long", LONG)
+    ran = perf_counter() - began
+    began = perf_counter()
+    check(True, _status(scratch / "long")["tasks"]["done"] >= LONG)
+    status = perf_counter() - began
+    files = len(list((scratch / "long").rglob("*")))
+    began = perf_counter()
+    _run(scratch / "long", LONG)
+    resumed = perf_counter() - began
+    check(True, _status(scratch / "long")["replayed"] >= LONG)
     short += [_run(scratch / f"after-{number}", SHORT)[0] for number in range(2)]
     return {
         f"tasks/s at {SHORT:,}": short,
         f"tasks/s at {LONG:,}": [rate],
         "MB": [peak / 1e6],
-        "files": [len(list((scratch / "long").rglob("*")))],
+        "files": [files],
+        "seconds to run": [ran],
+        "seconds to resume": [resumed],
+        "seconds for status": [status],
     }
+
+
+def _status(run_dir: Path) -> Any:
+    command = [Path(sys.executable).with_name("rhapsody"), "status", run_dir, "--json"]
+    return json.loads(subprocess.check_output(command))
 
 
 def _run(run_dir: Path, tasks: int) -> tuple[float, int]:

@@ -33,15 +33,43 @@ def owner_path(run_dir: str | Path) -> Path:
 
 def claim(run_dir: Path) -> None:
     path = owner_path(run_dir)
-    if path.exists() and not live_owner(run_dir):
-        _remove_stale(run_dir)
     try:
-        with path.open("xb") as file:
-            file.write(msgspec.json.encode(_this_process()))
+        if path.exists():
+            ended_job = _ended_job(run_dir)
+            if not live_owner(run_dir, ended_job):
+                _remove_stale(run_dir, ended_job)
+        _write(path)
     except FileExistsError:
         raise SpecError(
             f"{run_dir} is in use by {live_owner(run_dir) or 'another run'}. Wait for it, or use another run directory"
         ) from None
+    except OSError as error:
+        raise SpecError(f"cannot use {run_dir} as the run directory: {error.strerror}") from None
+
+
+def _write(path: Path) -> None:
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(msgspec.json.encode(_this_process()))
+    except OSError:
+        path.unlink()
+        raise
+
+
+def _ended_job(run_dir: Path) -> str | None:
+    """Only a claimant asks Slurm, and once: `rhapsody status` may be called in a loop."""
+    from rhapsody.slurm.job import has_ended
+
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        owner = _read(run_dir)
+        if owner.job and owner.pid_space != _this_process().pid_space and live_owner(run_dir) and has_ended(owner.job):
+            return owner.job
+    return None
+
+
+def _read(run_dir: Path) -> Owner:
+    return msgspec.json.decode(owner_path(run_dir).read_bytes(), type=Owner)
 
 
 def keep_fresh(run_dir: str | Path) -> None:
@@ -54,12 +82,11 @@ def keep_fresh(run_dir: str | Path) -> None:
     threading.Thread(target=touch, name="owner", daemon=True).start()
 
 
-def live_owner(run_dir: Path) -> str | None:
+def live_owner(run_dir: Path, ended_job: str | None = None) -> str | None:
     """Describes the run that is writing to the directory, if one is."""
-    path = owner_path(run_dir)
     try:
-        age = time.time() - path.stat().st_mtime
-        owner = msgspec.json.decode(path.read_bytes(), type=Owner)
+        age = time.time() - owner_path(run_dir).stat().st_mtime
+        owner = _read(run_dir)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:
@@ -69,12 +96,12 @@ def live_owner(run_dir: Path) -> str | None:
         alive = _start_time(owner.pid) == owner.started
     else:
         requeued = owner.job is not None and owner.job == here.job and owner.restarts < here.restarts
-        alive = age < STALE_SECONDS and not requeued
+        alive = age < STALE_SECONDS and not requeued and not (ended_job and owner.job == ended_job)
     job = f" in job {owner.job}" if owner.job else ""
     return f"a live run (process {owner.pid} on {owner.host}{job})" if alive else None
 
 
-def _remove_stale(run_dir: Path) -> None:
+def _remove_stale(run_dir: Path, ended_job: str | None) -> None:
     """One claimant at a time, or the slower of two would remove the file that the faster has just written."""
     turn = run_dir / "owner.takeover"
     with suppress(FileNotFoundError):
@@ -85,7 +112,7 @@ def _remove_stale(run_dir: Path) -> None:
     except FileExistsError:
         return
     try:
-        if owner_path(run_dir).exists() and not live_owner(run_dir):
+        if owner_path(run_dir).exists() and not live_owner(run_dir, ended_job):
             owner_path(run_dir).unlink(missing_ok=True)
     finally:
         turn.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from rhapsody.client.futures import Future
 from rhapsody.messages.control import Judged
 from rhapsody.messages.tasks import Outcome, Replays
+from rhapsody.session import threads
 from rhapsody.submitting.task_future import TaskFuture
 from rhapsody.submitting.tracker import Tracker
 
@@ -25,6 +26,8 @@ MOST_HELD = 100_000
 _QUIET_SECONDS = 0.005
 """Callbacks and coroutines get their turn when nothing was submitted for this long."""
 _CALLBACK_SECONDS = 0.05
+_REACTION_SECONDS = 2.0
+"""How long the script may compute on one result before it gets the next. It halves when that led to no submit."""
 _OF_THIS_RUN = 1 << 62
 
 
@@ -144,7 +147,7 @@ class Order:
         self._tracker.settle(outcomes)
 
     def _serve_listeners(self) -> None:
-        callbacks, quiet_at = self._tracker.callbacks, -1
+        callbacks, quiet_at, patience = self._tracker.callbacks, -1, _REACTION_SECONDS
         while self._due.wait() and not self._over:
             if (submitted := self._tracker.posted) != quiet_at:
                 time.sleep(_QUIET_SECONDS)
@@ -161,7 +164,10 @@ class Order:
                         self._due.clear()
                 if callbacks.finished < callbacks.queued:
                     callbacks.wait(_CALLBACK_SECONDS)
-                    quiet_at = self._tracker.posted
+                # A callback or a coroutine may have woken a thread that is about to submit.
+                if not threads.wait_until_asleep(patience) and self._tracker.posted == submitted:
+                    patience /= 2
+                quiet_at = self._tracker.posted
 
 
 class OrderedFuture(TaskFuture):

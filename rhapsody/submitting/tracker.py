@@ -130,7 +130,7 @@ class Tracker:
             pending.pop(outcome.task, None)
 
     def note_replays(self, replays: Replays) -> None:
-        pending = self.pending
+        pending, self.resumes = self.pending, True
         for outcome in replays.outcomes:
             if future := pending.get(outcome.task):
                 future.replayed = True
