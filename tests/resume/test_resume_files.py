@@ -82,7 +82,7 @@ with rh.Session("run", cores=2) as s:
     command("steady_command", "steady", "steady.txt")
     shell("steady_appender", "date >> appended.txt")
     shell("steady_writer", 'date > "$1"', "written.txt")
-    shell("steady_declared_writer", 'date >> "$1"', "steady_declared_writer.txt", outputs=["steady_declared_writer.txt"])
+    shell("steady_declared_writer", 'date >> "$1"', "declared.txt", outputs=["declared.txt"])
     function("never", resume=False)
     report(futures)
 """
