@@ -268,6 +268,24 @@ def test_ranks_change_the_key():
     assert len({first_key(f"run{number}", task) for number, task in enumerate(tasks)}) == 3
 
 
+@pytest.mark.parametrize(
+    ("field", "one", "other"),
+    [
+        ("setup", "export A=1", "export A=2"),
+        ("container", "a", "b"),
+        ("stage", ["a"], ["b"]),
+        ("inputs", ["a"], ["b"]),
+        ("mpi", "mpich", "openmpi"),
+    ],
+)
+def test_each_field_of_the_environment_changes_the_key(field, one, other):
+    Path("a").touch()
+    Path("b").touch()
+    tasks = [rh.Task(function=int, **{field: value}) for value in (one, one, other)]
+    first, again, changed = (first_key(f"run{number}", task) for number, task in enumerate(tasks))
+    assert first == again != changed
+
+
 def test_values_that_are_only_alike_have_different_keys():
     square, large = np.arange(4).reshape(2, 2), np.zeros((300, 300))
     other = large.copy()
