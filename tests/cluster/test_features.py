@@ -59,12 +59,14 @@ def test_a_task_wider_than_a_node_is_refused(seen):
 
 
 def test_a_service_answers_every_node_from_every_replica(seen):
+    first, second = seen["service_everywhere"]["hosts"]  # whichever nodes were emptiest just then
+    assert first != second
     assert seen["service_everywhere"] == {
-        "hosts": ["n01", "n02"],
+        "hosts": [first, second],
         "tasks": ["x"] * 6,
         "ranks": list(range(6)),
         "steered": [2] * 6,
-        "used": ["n01", "n02"],
+        "used": [first, second],
         "large": 6e6,
         "after_a_death": True,
         "restarted": True,

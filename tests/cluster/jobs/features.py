@@ -131,7 +131,7 @@ def service_everywhere():
     }
     pids = dict(model.broadcast("process"))
     calls = [model.submit(number) for number in range(5000)]
-    for future in on_every_core(lambda: socket.gethostname() == "n02" and kill(pids["n02"])):
+    for future in on_every_core(lambda: socket.gethostname() == hosts[1] and kill(pids[hosts[1]])):
         future.result()
     seen["after_a_death"] = [future.result()[0] for future in calls] == list(range(5000))
     seen["restarted"] = until(lambda: len(set(model.broadcast("host"))) == 2)
