@@ -4,7 +4,6 @@ A note in the run directory says whose work it is, and on what files and depende
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, msgpack
@@ -15,10 +14,10 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Notice
 from rhapsody.messages.evidence import Lineage
 from rhapsody.messages.tasks import Attempt, Template
+from rhapsody.node.restart_files import newest_match
 from rhapsody.node.search_path import locate
 from rhapsody.runtimes.witness import Sighting
-from rhapsody.wire import sockets
-from rhapsody.wire.connection import Connection
+from rhapsody.wire.aside import tell_controller
 
 VERSION = 1
 
@@ -40,13 +39,18 @@ class Begun:
         note = self._read()
         self.first: Sighting | None = None
         """What the first attempt saw, if this one goes on from it."""
-        if note and note.lineage == lineage.name and (note.run == place.scratch or self._holds(note)):
+        stale = self._why_stale(note) if note else None
+        if note and stale is None:
             self.first, attempt.since = note.sighting, note.since
         elif attempt.sandbox:
             attempt.afresh = True
+            self._say(stale and f"starts from the beginning, since {stale}")
         elif self._path.exists():
+            self._say(stale and self._restart_file() and f"starts from the beginning, since {stale}")
             self._path.write_bytes(b"")
             attempt.since = self._path.stat().st_mtime  # by the file system's own clock
+        elif found := self._restart_file():
+            self._say(f"goes on from {found}, which was there before. To start from the beginning, remove such files")
 
     def keep(self, sighting: Sighting) -> None:
         note = Note(
@@ -66,29 +70,35 @@ class Begun:
         except (FileNotFoundError, DecodeError):
             return None
 
-    def _holds(self, note: Note) -> bool:
-        if note.basis != self._lineage.basis:
-            if self._lineage.dependency_ran and note.basis.split()[0] == self._lineage.basis.split()[0]:
-                self._say("a task on which it depends has run again")
-            return False
+    def _restart_file(self) -> str | None:
+        plan = self._template.restart
+        return plan and newest_match(plan, self._template.workdir, 0)
+
+    def _why_stale(self, note: Note) -> str | None:
+        """Empty where the user has asked for a new start."""
+        lineage = self._lineage
+        if note.basis.split()[0] != lineage.basis.split()[0]:
+            return ""
+        if note.lineage != lineage.name:
+            return "another task has used these restart files"
+        if note.run == self._place.scratch:
+            return None
+        if note.basis != lineage.basis:
+            return "a task on which it depends has run again" * lineage.dependency_ran
         evidence = note.sighting.evidence
         for name, program in evidence.programs.items():
             if locate(name, self._template, self._place) != program:
-                self._say(f"{stamps.shown(name)} is no longer {stamps.shown(program)}")
-                return False
+                return f"{stamps.shown(name)} is no longer {stamps.shown(program)}"
         for path, stamp in evidence.files.items():
             if complaint := stamps.complaint(path, stamp, stamps.stamp(path)):
                 may_be_own = path in note.sighting.named or path in note.sighting.mentioned
-                self._say(complaint + ". If the task itself writes it, list it in outputs" * may_be_own)
-                return False
-        return True
+                return complaint + ". If the task itself writes it, list it in outputs" * may_be_own
+        return None
 
-    def _say(self, cause: str) -> None:
+    def _say(self, text: str | None) -> None:
         """Hours of work may be lost with the restart files."""
-        if self._template.restart:
-            text = f"task {self._attempt.task} {self._template.name!r} starts from the beginning, since {cause}"
-            with suppress(OSError), sockets.dial(self._place, self._place.head, sockets.CONTROLLER) as sock:
-                Connection(sock).send(Notice(text))
+        if text and self._template.restart:
+            tell_controller(self._place, Notice(f"task {self._attempt.task} {self._template.name!r} {text}"))
 
 
 def _name_of_files(template: Template) -> str:

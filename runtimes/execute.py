@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 from time import time
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from rhapsody.client.snapshot import Restorer
 from rhapsody.context import Context, context
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Grant, Place
+from rhapsody.messages.control import Aborted
 from rhapsody.messages.evidence import Evidence
 from rhapsody.messages.tasks import Attempt, Outcome, Run
 from rhapsody.messages.values import STOPPED, STOPPED_ITSELF, Failure, Value
@@ -23,6 +25,9 @@ from rhapsody.runtimes.job_signals import JobSignals
 from rhapsody.runtimes.leftovers import end_leftovers
 from rhapsody.runtimes.streams import Streams
 from rhapsody.runtimes.watch import Watch
+from rhapsody.wire.aside import tell_controller
+
+_HOLDS_NO_ARGUMENTS = frozenset({NoneType, FunctionType, BuiltinFunctionType})
 
 
 class Executor:
@@ -114,7 +119,7 @@ class Executor:
         except (Exception, SystemExit) as error:
             return failures.mishap("serialization", f"could not be loaded on {place.node}", error)
         if watch:
-            watch.look(args, kwargs)
+            watch.look(args if type(function) in _HOLDS_NO_ARGUMENTS else (function, *args), kwargs)
         if function is None:
             return self._run_command(run, attempt, args)
         here = context()
@@ -134,7 +139,11 @@ class Executor:
             self._end_leftovers()
         if here._saw_stopping or self.job_signals.hit_children:
             return replace(STOPPED_ITSELF if here._saw_stopping else STOPPED)
-        return failures.returned(value, place, run.template.shape.ranks)
+        result = failures.returned(value, place, run.template.shape.ranks)
+        if isinstance(result, Failure) and result.reason == "shutdown":
+            cause = f"task {attempt.task} {run.template.name!r} {result.message}"
+            tell_controller(place, Aborted(Failure("shutdown", cause)))
+        return result
 
     def _run_command(self, run: Run, attempt: Attempt, args: tuple[Any, ...]) -> Value | Failure:
         if run.template.restart:

@@ -1,12 +1,8 @@
 """Takes note of the files and programs that an attempt is about to use."""
 
 import os
-import re
-import shlex
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from time import monotonic
 
 from msgspec import Struct
@@ -16,10 +12,8 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.evidence import Evidence, Stamp
 from rhapsody.messages.tasks import Attempt, Template
 from rhapsody.node.search_path import locate, staged_folder
+from rhapsody.runtimes.mentions import read_command, read_line
 
-_SHELLS = ("bash", "sh")
-_BEFORE_A_COMMAND = frozenset({"then", "do", "else", "if", "while", "until", "time", "exec", "env", "!", "{"})
-_BUILT_IN = frozenset({"echo", "printf", "test", "[", "true", "false", "kill", "pwd"})
 _SLOW_SECONDS, _KEPT_TIMES = 0.05, 20
 
 _slow_stamps: dict[bytes, tuple[Stamp | None, float]] = {}
@@ -46,11 +40,11 @@ class Sighting(Struct, array_like=True):
 def sight(template: Template, attempt: Attempt, arguments: object, place: Place) -> Sighting:
     """Raises `RhapsodyError` if the task's `setup` or `stage` fails."""
     workdir, folder = os.fsencode(template.workdir), os.fsencode(attempt.sandbox or template.workdir)
-    given, words, commands = _read_command(template.command)
+    given, words, commands = read_command(template.command)
     named = stamps.of_files([*given, *stamps.names_in(arguments)], folder)
     mentioned = stamps.of_files(words, folder) if words else {}
     for line in template.setup:
-        mentioned |= stamps.of_files(_read_line(line)[0], workdir)
+        mentioned |= stamps.of_files(read_line(line)[0], workdir)
     staged = staged_folder(template, place)
     if named or mentioned:
         named, mentioned = (_without_own(found, template, attempt, staged) for found in (named, mentioned))
@@ -97,44 +91,3 @@ def _without_own(
         for path, stamp in found.items()
         if path not in own and not path.startswith(inside) and not any(fnmatchcase(path, glob) for glob in globs)
     }
-
-
-@lru_cache(maxsize=64)
-def _read_command(command: tuple[str, ...]) -> tuple[list[bytes], list[bytes], list[bytes]]:
-    """What may be files among its arguments, and in its shell line, and the programs that it takes from PATH."""
-    if not command:
-        return [], [], []
-    program, *arguments = command
-    words: list[bytes] = []
-    commands: list[bytes] = []
-    if os.path.basename(program) in _SHELLS and arguments[:1] == ["-c"] and arguments[1:]:
-        words, commands = _read_line(arguments[1])
-        arguments = arguments[3:]
-    if os.sep in program:
-        return list(stamps.names_in([program, arguments])), words, commands
-    return list(stamps.names_in(arguments)), words, [os.fsencode(program), *commands]
-
-
-@lru_cache(maxsize=64)
-def _read_line(line: str) -> tuple[list[bytes], list[bytes]]:
-    """A shell line's words, but for the files that it redirects to, and the plain names of its commands."""
-    words, commands, starts, redirected = [], [], True, False
-    for token in _tokens(line):
-        if token and not token.strip("();<>|&\n"):
-            redirected, starts = ">" in token, not {"<", ">"}.intersection(token)
-        elif redirected:
-            redirected = False
-        elif not (starts and (token in _BEFORE_A_COMMAND or re.match(r"\w+=", token))):
-            if starts and re.fullmatch(r"[\w.+-]+", token):
-                commands += [] if token in _BUILT_IN else [os.fsencode(token)]
-            else:
-                words.append(token)
-            starts = False
-    return list(stamps.names_in(words)), list(dict.fromkeys(commands))
-
-
-def _tokens(line: str) -> Iterator[str]:
-    reader = shlex.shlex(line.replace("\\\n", ""), posix=True, punctuation_chars="();<>|&\n")
-    reader.whitespace, reader.whitespace_split, reader.commenters = " \t\r", True, ""
-    with suppress(ValueError):  # a lone quote, as in a comment or a here-document
-        yield from reader

@@ -129,6 +129,7 @@ def test_a_task_that_would_not_finish_is_held_back_while_shorter_ones_run(start)
     "waiting",
     [
         "future.result()",
+        "from rhapsody.session import waiting; waiting.IDLE_SECONDS = 2; threading.Event().wait()",
         pytest.param("async def wait(): await future\n    asyncio.run(wait())", marks=pytest.mark.soak),
         pytest.param(
             "from concurrent.futures import as_completed; list(as_completed([future]))", marks=pytest.mark.soak

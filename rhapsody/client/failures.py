@@ -40,7 +40,8 @@ def returned(value: object, place: Place, ranks: int) -> Blob | Failure:
     try:
         return pickling.dump_blob(value, place.run_dir, place.node, inline)
     except OSError as error:
-        return mishap("serialization", "returned a value that could not be stored", error)
+        reason: Reason = "shutdown" if segments.is_full(error) else "serialization"
+        return mishap(reason, "returned a value that could not be stored", error)
     except Exception as error:
         return mishap("serialization", "returned a value that cannot be pickled", error)
 

@@ -2,13 +2,16 @@
 
 import os
 import stat
-from collections import defaultdict
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from functools import partial
 from hashlib import blake2b
+from types import MappingProxyType, MethodType
 from typing import Any
 
+from rhapsody.client.completed import Completed
 from rhapsody.client.digest import is_users
 from rhapsody.messages.evidence import Stamp
 
@@ -100,10 +103,16 @@ def _as_names(text: Any) -> Iterator[bytes]:
 
 def _parts(value: Any) -> Iterable[Any]:
     kind = type(value)
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | deque | UserList):
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict | UserDict | ChainMap | MappingProxyType):
         return [*value, *value.values()]
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return (value.__self__,)
+    if isinstance(value, Completed):
+        return [where for where in (value._exited.stdout, value._exited.stderr) if isinstance(where, str)]
     if kind.__module__ == "numpy":
         return value.ravel().tolist() if kind.__name__ == "ndarray" and value.dtype.kind in "UO" else ()
     if is_dataclass(kind):

@@ -204,6 +204,9 @@ class Controller:
         if isinstance(event, tasks.Vacated):
             self._agents.handovers.on_vacated(event.holder, event.node)
             return
+        if isinstance(event, control.Aborted):
+            loop.end(self._ended, event.failure.message)
+            return
         if isinstance(event, control.Signalled):
             self._begin_to_stop(self._clock.at_signal(event.name, time.monotonic()))
             return

@@ -1,7 +1,5 @@
 """What the earlier runs in a directory have left for the next, as keys and offsets in the journal."""
 
-from collections import defaultdict
-
 from rhapsody.messages import records
 from rhapsody.messages.tasks import Outcome
 
@@ -14,10 +12,10 @@ class Earlier:
         """The keys among these whose outcomes cannot be judged without a look at the file system."""
         self.unfinished: dict[bytes, float] = {}
         """Since when each other task has been tried."""
-        self.failed: set[bytes] = set()
-        self.overwritten: dict[bytes, str] = {}
-        self.writers: defaultdict[str, set[bytes]] = defaultdict(set)
-        """For each output and sandbox, the tasks whose work it holds."""
+        self.failed: dict[bytes, float] = {}
+        """When the latest try of those among them ended."""
+        self.writers: dict[str, bytes] = {}
+        """For each output and sandbox, the last task that was to write it."""
         self.finished_lineages: dict[str, int] = {}
         self.answers: dict[bytes, int] = {}
         self.runs: list[int] = []
@@ -33,16 +31,8 @@ class Earlier:
             self._submitted(record)
         elif type(record) is records.Answered:
             self.answers[record.key] = offset
-        elif type(record) is records.Overwritten:
-            self.overwrite(record)
         elif type(record) is records.RunStarted:
             self._run_started(record, offset)
-
-    def overwrite(self, record: records.Overwritten) -> None:
-        self.writers[record.path].difference_update(record.keys)
-        for key in record.keys:
-            if self.results.pop(key, None):
-                self.overwritten[key] = record.path
 
     def _run_started(self, record: records.RunStarted, offset: int) -> None:
         if record.fresh:
@@ -56,22 +46,20 @@ class Earlier:
             self._open[task] = key
             self.results.pop(key, None)
             self.unfinished.setdefault(key, record.time)
+            if self.failed:
+                self.failed.pop(key, None)
         self._lineages |= record.lineages
         for task, paths in record.writes.items():
-            self.overwritten.pop(self._open[task], None)
-            for path in paths:
-                self.writers[path].add(self._open[task])
+            self.writers |= dict.fromkeys(paths, self._open[task])
 
     def _ended(self, outcome: Outcome, offset: int) -> None:
         key = self._open.pop(outcome.task)
         if outcome.failure:
             if outcome.attempt and outcome.failure.reason != "cancelled":
-                self.failed.add(key)
+                self.failed[key] = outcome.end
             return
         self.results[key] = offset
         self.unfinished.pop(key, None)
-        if self.failed:
-            self.failed.discard(key)
         if outcome.evidence or type(outcome.value) is not bytes:
             self.with_files.add(key)
         if outcome.task in self._lineages:

@@ -62,7 +62,13 @@ def _check_room(run_dir: str, size: int) -> None:
     room = max(0, free - min(_SPARE_BYTES, disk.f_blocks * disk.f_frsize // 20))
     if size > room:
         cause = f"it takes {format_size(size)}, and {run_dir} has room for {format_size(room)}"
-        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {cause}")
+        fault = errno.ENOSPC if size < disk.f_blocks * disk.f_frsize else errno.EFBIG
+        raise OSError(fault, f"{os.strerror(errno.ENOSPC)}: {cause}")
+
+
+def is_full(error: OSError) -> bool:
+    """Not for a value that is larger than the whole disk, which is that value's fault."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def size_of(stored: Stored) -> int:

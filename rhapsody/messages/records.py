@@ -45,13 +45,6 @@ class Replayed(Message):
     """Their offsets in the journal."""
 
 
-class Overwritten(Message):
-    """Another task is about to write what these tasks of earlier runs wrote."""
-
-    path: str
-    keys: list[bytes]
-
-
 class Answered(Message):
     """The script's own call of a service that resumes."""
 
@@ -133,7 +126,6 @@ Record = (
     RunStarted
     | Submitted
     | Replayed
-    | Overwritten
     | Answered
     | Started
     | Printed

@@ -71,13 +71,6 @@ class Order:
             with self._lock:
                 self._waits.remove(wait)
 
-    def step(self) -> None:
-        """For a script that polls: each look finds one more task ended."""
-        with self._lock:
-            if self._held and self._judged >= self._tracker.posted:
-                self._settle_first(1)
-        self._ask_for_verdicts(self._tracker.posted)
-
     def reach(self, future: "OrderedFuture") -> None:
         """Settles the future, if its outcome has arrived."""
         with self._lock:
@@ -182,8 +175,8 @@ class OrderedFuture(TaskFuture):
         waiters.order = source.order
 
     def done(self) -> bool:
-        if self._state is PENDING and not self.source.link.closed:
-            self.source.order.step()
+        if self.held:
+            self.source.order.reach(self)
         return self._state is not PENDING
 
     def why(self) -> str:

@@ -25,6 +25,7 @@ from rhapsody.submitting.tracker import Tracker, pack
 
 if TYPE_CHECKING:
     from rhapsody.session.replay import Order
+    from rhapsody.session.waiting import Idleness
 
 _LOOKS = 3
 _LEAST_SCRIPT_SECONDS, _MOST_SCRIPT_SECONDS = 0.5, 3.0
@@ -46,6 +47,7 @@ class SessionTracker(Tracker):
         self.has_calls: Callable[[], bool] = bool
         self._must_leave_by = 0.0
         self._stalls: list[int] = []
+        self._idleness: Idleness | None = None
         self._process = process
         self._on_settled = self.settle
         self._welcome: control.Welcome | None = None
@@ -80,9 +82,10 @@ class SessionTracker(Tracker):
 
     def _on_stalled(self, stall: control.Stalled) -> None:
         """A thread that a result has just woken still looks as if it waited, so one look is not enough."""
-        from rhapsody.session.waiting import is_waiting
+        from rhapsody.session.waiting import Idleness, is_waiting
 
-        waits = not self.has_calls() and is_waiting(self, stall.seconds)
+        self._idleness = self._idleness or Idleness()
+        waits = not self.has_calls() and (self._idleness.has_lasted(stall.tasks) or is_waiting(self, stall.seconds))
         self._stalls = [*self._stalls[1 - _LOOKS :], stall.tasks] if waits else []
         if self._stalls == [stall.tasks] * _LOOKS:
             self.link.post(stall)

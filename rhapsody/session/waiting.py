@@ -6,6 +6,7 @@ It is read off the threads' stacks, and only when the run has stalled, so that w
 import concurrent.futures
 import sys
 import threading
+import time
 import traceback
 from types import FrameType
 
@@ -14,6 +15,23 @@ from rhapsody.submitting.tracker import Tracker
 
 _WAITS = (Future._wait.__code__, concurrent.futures.wait.__code__, concurrent.futures.as_completed.__code__)
 _IDLE = {("threading", "join"), ("threading", "_shutdown"), ("concurrent.futures.thread", "_python_exit")}
+IDLE_SECONDS = 60.0
+_IDLE_SHARE = 0.1
+
+
+class Idleness:
+    """For waits that no stack shows, as on a queue or in a loop with a short timeout."""
+
+    def __init__(self) -> None:
+        self._tasks = -1
+        self._since = self._cpu = 0.0
+
+    def has_lasted(self, tasks: int) -> bool:
+        """The script has long submitted nothing, and hardly computed. `tasks` is how many the run has had."""
+        now, cpu = time.monotonic(), time.process_time()
+        if tasks != self._tasks or cpu - self._cpu > _IDLE_SHARE * IDLE_SECONDS:
+            self._tasks, self._since, self._cpu = tasks, now, cpu
+        return now - self._since > IDLE_SECONDS
 
 
 def is_waiting(tracker: Tracker, seconds: float) -> bool:

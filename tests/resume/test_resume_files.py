@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 SCRIPT = """
-import dataclasses
+import collections, dataclasses, functools
 
 @dataclasses.dataclass
 class Settings:
     path: str
+
+    def run(self, case):
+        note(case)
 
 def uses(case, *args, **kwargs):
     note(case)
@@ -45,6 +48,10 @@ with rh.Session("run", cores=2) as s:
     function("nested_argument", {"files": [("nested_argument.txt",)]})
     function("object_argument", Settings("object_argument.txt"))
     futures["keyword_argument"] = s.submit(uses, "keyword_argument", file="keyword_argument.txt")
+    function("method", code=Settings("method.txt").run)
+    function("partial", code=functools.partial(uses, file="partial.txt"))
+    function("other_containers", collections.deque([collections.UserDict(a="other_containers.txt")]))
+    function("reader", s.submit(rh.Task(command="true", stdout="reader.txt")))
     function("same_size_and_content", "same_size_and_content.txt")
     function("same_time", "same_time.txt")
     function("removed", "removed.txt")
@@ -72,6 +79,13 @@ with rh.Session("run", cores=2) as s:
     command("stdout", "steady", stdout="stdout.out")
     shell("shell_word", "cat shell_word.txt")
     shell("shell_argument", 'cat "$1"', "shell_argument.txt")
+    shell("after_comment", "# don't forget\\ncat after_comment.txt # it's needed")
+    shell("substituted", 'echo "$(cat substituted.txt)"')
+    shell("in_pwd", 'cat "$PWD/in_pwd.txt"')
+    shell("after_cd", "cd sub && cat after_cd.txt")
+    shell("wrapped_in_shell", "timeout 60 nice wrapped_in_shell ignored")
+    futures["wrapped"] = s.submit(rh.Task(command="env A=1 wrapped wrapped"))
+    futures["bash_flags"] = s.submit(rh.Task(command=["bash", "-ec", "cat bash_flags.txt; steady bash_flags"]))
     shell("shell_program", "true | in_shell ignored > /dev/null")
 
     function("steady_function", "steady.txt", inputs=["steady.txt"])
@@ -90,13 +104,17 @@ PROGRAM = '#!/bin/sh\n[ "$1" = ignored ] || echo "$1" >> "$LOG"\n'
 EDITED = (
     *("text_argument", "path_argument", "nested_argument", "object_argument", "keyword_argument", "input", "staged"),
     *("rank_argument", "forced", "parent", "named_by_a_result", "command_argument", "option", "setup_script"),
-    *("shell_word", "shell_argument"),
+    *("shell_word", "shell_argument", "method", "partial", "other_containers", "reader", "after_comment"),
+    *("substituted", "in_pwd", "bash_flags"),
 )
 REBUILT = {
     "executable": "bin/rebuilt",
     "executable_by_path": "by_path",
     "from_setup": "module/from_setup",
     "shell_program": "bin/in_shell",
+    "wrapped": "bin/wrapped",
+    "wrapped_in_shell": "bin/wrapped_in_shell",
+    "after_cd": "sub/after_cd.txt",
 }
 REASONS = {
     **{case: f"/{case}.txt has changed" for case in (*EDITED, "same_size_and_content", "same_time")},
@@ -143,7 +161,7 @@ def runs(shared_project):
     project = shared_project
     project.script(SCRIPT)
     others = ("same_size_and_content", "same_time", "removed", "target", "folder/deep/old", "steady")
-    for name in (*EDITED, *others, "appended", "steady_declared_writer"):
+    for name in (*EDITED, *others, "appended", "declared"):
         project.write(f"{name}.txt", "#")
     for path in (*REBUILT.values(), "bin/steady", "bin/shadowed"):
         project.write(path, PROGRAM, executable=True)
@@ -166,7 +184,7 @@ def test_a_first_run_runs_everything_and_does_not_speak_of_replay(runs):
 def test_a_second_run_replays_what_has_finished(runs):
     assert runs.again.ran == {"failed", "never"}
     assert runs.again.why["child"].endswith("is done: it was replayed from an earlier run.")
-    assert f"({len(runs.again.why) - 1} replayed), 1 failed" in runs.again.said
+    assert f"({len(runs.again.why)} replayed), 1 failed" in runs.again.said
 
 
 def test_after_changes_exactly_the_tasks_concerned_run_again(runs):

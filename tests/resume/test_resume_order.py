@@ -12,7 +12,7 @@ from concurrent.futures import as_completed
 
 def step(way, value):
     note(way)
-    time.sleep(random.SystemRandom().random() * 0.02)
+    time.sleep(random.SystemRandom().uniform(0.03, 0.06))
     return value
 
 def with_next_ended(submit):
@@ -61,6 +61,18 @@ def test_replayed_tasks_end_in_their_recorded_order(project):
     first = project.answer
     assert project.run() == []
     assert project.answer == first
+
+
+def test_a_script_that_polls_need_not_look_once_for_each_task(project):
+    project.script("""
+        with rh.Session("run", cores=1) as s:
+            total = s.submit(sum, [s.submit(abs, number) for number in range(500)])
+            s.submit(rh.Task(command="true", resume=False)).running()  # by now every verdict has arrived
+            print(json.dumps(total.done()))
+    """)
+    project.run()
+    project.run()
+    assert project.answer is True
 
 
 def test_a_replayed_object_is_of_the_scripts_own_class(project):

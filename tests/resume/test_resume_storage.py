@@ -35,7 +35,24 @@ def test_a_full_disk_stops_the_run_with_that_cause_and_it_resumes_afterwards(pro
     for name in "first", "second":
         assert "No space left on device" in (project.folder / name).read_text().splitlines()[-1]
     ran = project.log.read_text().split()
-    assert ran == [*map(str, range(21)), *map(str, range(20, 40))]
+    assert ran.count("20") > 1
+    assert [number for number in ran if number != "20"] == [str(number) for number in range(40) if number != 20]
+
+
+def test_large_results_that_fill_the_disk_stop_the_run_too(project):
+    need(root=True)
+    project.script("""
+        import time
+
+        with rh.Session("small/run", cores=1) as s:
+            for number in range(40):
+                s.submit(rh.Task(function=lambda number: note(number) or time.sleep(0.05) or bytes(300_000)), number)
+    """)
+    (project.folder / "small").mkdir()
+    line = f"mount -t tmpfs -o size=1m small small && LOG=ran.log '{sys.executable}' script.py"
+    done = subprocess.run(["unshare", "--mount", "sh", "-c", line], cwd=project.folder, capture_output=True, text=True)
+    assert done.returncode == 1 and "No space left on device" in done.stderr
+    assert 4 <= len(project.log.read_text().split()) < 40
 
 
 @pytest.mark.parametrize("error", ["ENOSYS", "524"])

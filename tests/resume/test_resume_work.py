@@ -1,5 +1,7 @@
 """What a task has begun: its sandbox, its restart files and its outputs."""
 
+import pytest
+
 from support import cli, status
 
 SANDBOXED = """
@@ -70,6 +72,46 @@ def test_an_output_that_another_task_has_since_written_is_not_taken_for_ones_own
     assert [project.run(text) for text in "abba"] == [["a"], ["b"], [], ["a"]]
     assert "another task has since written" in project.answer["write"]
     assert (project.folder / "out.txt").read_text() == "a"
+
+
+@pytest.mark.parametrize(("field", "again"), [("", ["0", "1", "2"]), ("resume=True", [])])
+def test_tasks_that_write_one_file_in_turn_all_run_again(project, field, again):
+    project.script(f"""
+        task = rh.Task(shell='echo "$1" | tee -a "$LOG"', stdout="out.txt", {field})
+        with rh.Session("run", cores=1) as s:
+            print(json.dumps([int(s.submit(task, number).result().stdout) for number in range(3)]))
+    """)
+    project.run()
+    assert project.run() == again
+    assert project.answer == ([0, 1, 2] if again else [2, 2, 2])
+
+
+def test_an_argument_that_is_mended_after_a_failure_and_edited_during_the_next_try_counts(project):
+    project.script("""
+        def read(path):
+            text = Path(path).read_text()
+            note(text)
+            assert text != "wrong"
+            if text == "mended":
+                Path(path).write_text("edited meanwhile")
+
+        with rh.Session("run", cores=1) as s:
+            s.submit(read, "in.txt").exception()
+    """)
+    project.write("in.txt", "wrong")
+    project.run()
+    project.write("in.txt", "mended")
+    assert [project.run(), project.run(), project.run()] == [["mended"], ["edited meanwhile"], []]
+
+
+def test_restart_files_of_unknown_origin_are_used_and_those_of_another_task_are_not_and_both_are_said(project):
+    project.script(RESTARTING)
+    project.write("in.txt", "1")
+    project.write("state.0", "the user's")
+    assert project.run(FINISH="no")[0].endswith("state.0")
+    assert "goes on from state.0, which was there before" in project.said
+    assert project.run(FINISH="no", T="400") == ["from nothing"]
+    assert "since another task has used these restart files" in project.said
 
 
 def test_a_dependent_runs_again_if_its_dependency_did_in_a_run_that_never_reached_it(project):

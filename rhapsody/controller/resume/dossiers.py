@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from math import inf
+from typing import NamedTuple
 
 from rhapsody.controller.resume.files import writes
 from rhapsody.controller.resume.services import Services, View
@@ -12,11 +14,19 @@ _TICK_SECONDS = 0.01
 """A file's time may lag behind the clock by this much."""
 
 
+class Try(NamedTuple):
+    """A task's earlier attempts."""
+
+    since: float
+    until: float
+    found: frozenset[bytes] = frozenset()
+    """The files that are known to have been there before."""
+
+
 class Dossiers:
     def __init__(self, services: Services, template_of: Callable[[int], Template | None], began: float) -> None:
         """`template_of` knows the unfinished tasks."""
-        self.tried: dict[int, tuple[float, frozenset[bytes]]] = {}
-        """When an earlier run first tried a task, and the files that it is known to have found there."""
+        self.tried: dict[int, Try] = {}
         self._services, self._template_of, self._began = services, template_of, began
         self._views: dict[int, View] = {}
         self._of_children: dict[int, Evidence] = {}
@@ -52,8 +62,10 @@ class Dossiers:
         view, tried = self._views.pop(outcome.task, {}), self.tried.pop(outcome.task, None)
         family, evidence = self._of_children.pop(outcome.task, None), outcome.evidence
         if evidence and evidence.left:
-            if tried or outcome.attempt > 1:
-                _accept_own_files(evidence, *tried or (self._began, frozenset()))
+            if outcome.attempt > 1:
+                tried = tried._replace(until=inf) if tried else Try(self._began, inf)
+            if tried:
+                _accept_own_files(evidence, tried)
             evidence.left = {}
         if family and family != Evidence():
             evidence = outcome.evidence = evidence or Evidence()
@@ -71,10 +83,10 @@ class Dossiers:
                 family.doubt = "a child of it ran a program from another PATH"
 
 
-def _accept_own_files(evidence: Evidence, tried: float, found: frozenset[bytes]) -> None:
+def _accept_own_files(evidence: Evidence, tried: Try) -> None:
     """A file that an earlier try has made and this one rewrites is a product, which must only stay as it was left."""
     for path, left in evidence.left.items():
-        if path not in found and evidence.files[path][1] >= (tried - _TICK_SECONDS) * 1e9:
+        if path not in tried.found and tried.since - _TICK_SECONDS <= evidence.files[path][1] / 1e9 <= tried.until:
             evidence.files[path] = left
 
 

@@ -1,16 +1,17 @@
 """Records submitted tasks, and keeps those that replay from the core."""
 
 from collections.abc import Callable
+from math import inf
 
 from rhapsody.controller.recorder import Recorder
-from rhapsody.controller.resume.dossiers import Dossiers
+from rhapsody.controller.resume.dossiers import Dossiers, Try
 from rhapsody.controller.resume.files import Inspection, writes
 from rhapsody.controller.resume.judge import Judge
 from rhapsody.controller.resume.services import Services
 from rhapsody.journal.earlier import Earlier
 from rhapsody.messages import control
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.records import Answered, Overwritten, Replayed, RunStarted
+from rhapsody.messages.records import Answered, Replayed, RunStarted
 from rhapsody.messages.tasks import Outcome, Replays, Submit, Template
 
 Verdicts = list[tuple[Outcome | str, int]]
@@ -27,13 +28,11 @@ class Intake:
         template_of: Callable[[int], Template | None],
     ) -> None:
         earlier.apply(started, recorder.record(started))
-        self.resumes = bool(earlier.results or earlier.unfinished or earlier.answers or earlier.overwritten)
+        self.resumes = bool(earlier.results or earlier.unfinished or earlier.answers)
         self.services = Services()
         self.dossiers = Dossiers(self.services, template_of, started.time)
         self.judge = Judge(earlier, recorder, self.services, place)
         self._earlier, self._recorder, self._place = earlier, recorder, place
-        self._writers: set[bytes] = set()
-        """This run's tasks, of those that have written something in earlier ones."""
 
     def take(self, submits: list[Submit]) -> list[Replays]:
         """Several are a group, which replays all or none. Each is left with the submissions that must run."""
@@ -87,9 +86,11 @@ class Intake:
                 verdict = judge.verdict(template, given, offset)
                 if type(verdict) is Outcome:
                     self._recorder.remember(given.task, offset)  # at once, since the next may depend on it
-                verdicts.append((verdict, offset))
             else:
-                verdicts.append((judge.reason_without_result(template, given), 0))
+                verdict = judge.reason_without_result(template, given)
+            if type(verdict) is not Outcome:
+                judge.will_write(template, given)
+            verdicts.append((verdict, offset))
         return verdicts
 
     def _join(self, submits: list[Submit], verdicts: list[Verdicts]) -> None:
@@ -101,12 +102,11 @@ class Intake:
             ((verdict, offset),) = theirs
             if isinstance(verdict, Outcome):
                 self._recorder.remember(submit.submissions[0].task, 0)
+                self.judge.will_write(submit.template, submit.submissions[0])
                 theirs[0] = "a task that it runs together with did not replay", offset
 
     def _carry_out(self, submit: Submit, verdicts: Verdicts) -> Replays:
         replays, to_run, template = Replays([], [], {}), [], submit.template
-        if template.outputs or template.stdout or template.stderr:
-            self._writers.update(given.key for given in submit.submissions)
         for given, (verdict, offset) in zip(submit.submissions, verdicts, strict=True):
             if isinstance(verdict, Outcome):
                 verdict.task = given.task
@@ -118,12 +118,10 @@ class Intake:
                 replays.reasons[given.task] = verdict
             if offset:
                 before = self.judge.outcome_at(offset)
-                self.dossiers.tried[given.task] = (
-                    before.start,
-                    frozenset(before.evidence.files if before.evidence else ()),
-                )
+                found = frozenset(before.evidence.files if before.evidence else ())
+                self.dossiers.tried[given.task] = Try(before.start, before.end, found)
             elif tried := self._earlier.unfinished.pop(given.key, 0):
-                self.dossiers.tried[given.task] = tried, frozenset()
+                self.dossiers.tried[given.task] = Try(tried, self._earlier.failed.get(given.key, inf))
         if replays.outcomes:
             self._recorder.record(Replayed(template.name, [ended.task for ended in replays.outcomes], replays.order))
             self.dossiers.replayed(replays.outcomes)
@@ -139,16 +137,5 @@ class Intake:
             if given.lineage:
                 self.judge.set_basis(template, given, given.lineage)
             if named or given.sandbox:
-                written[given.task] = paths = writes(template, given)
-                for path in paths:
-                    self._take_over(path, given.key)
+                written[given.task] = writes(template, given)
         self._recorder.submitted(submit, written, reasons)
-
-    def _take_over(self, path: str, key: bytes) -> None:
-        """Tasks of one campaign may share an output. One that is new to it ends the claims of those not seen again."""
-        writers = self._earlier.writers.get(path)
-        if writers and key not in writers:
-            if others := list(writers - self._writers):
-                self._recorder.record(record := Overwritten(path, others))
-                self._earlier.overwrite(record)
-            del self._earlier.writers[path]

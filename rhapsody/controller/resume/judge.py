@@ -5,7 +5,7 @@ from functools import partial
 
 from rhapsody import plugins
 from rhapsody.controller.recorder import Recorder
-from rhapsody.controller.resume.files import Inspection
+from rhapsody.controller.resume.files import Inspection, writes
 from rhapsody.controller.resume.gate import Look
 from rhapsody.controller.resume.services import Services
 from rhapsody.journal.earlier import Earlier
@@ -49,12 +49,16 @@ class Judge:
             if not 0 < theirs < offset:
                 since = "ran again in an earlier run" if 0 < theirs < self._this_run else "did not replay"
                 return f"task {dependency}, on which it depends, {since}"
-        if given.sandbox and given.key not in self._earlier.writers.get(given.sandbox, ()):
-            return "the run directory, and its sandbox with it, has moved"
+        if given.sandbox and (writer := self._earlier.writers.get(given.sandbox)) != given.key:
+            return "it has since run at another size" if writer else "the run directory has moved, with its sandbox"
         if complaint:
             return complaint
         outcome = self.outcome_at(offset)
         if template.resume is None:
+            if template.outputs or template.stdout or template.stderr:
+                for path in writes(template, given):
+                    if self._earlier.writers.get(path, given.key) != given.key:
+                        return f"another task has since written {path}"
             if template.runtime != "workers" and not plugins.is_built_in("runtimes", template.runtime):
                 return f"the runtime {template.runtime!r} does not tell which files it used"
             if (evidence := outcome.evidence) and (
@@ -63,13 +67,17 @@ class Judge:
                 return doubt
         return outcome
 
+    def will_write(self, template: Template, given: Submission) -> None:
+        """Then the earlier writer of these paths cannot replay any more."""
+        writers = self._earlier.writers
+        if writers and (given.sandbox or template.outputs or template.stdout or template.stderr):
+            writers |= {path: given.key for path in writes(template, given) if path in writers}
+
     def reason_without_result(self, template: Template, given: Submission) -> str:
         """Empty for a task that is simply new."""
         earlier = self._earlier
         if given.key in earlier.unfinished:
             return "it failed last time" if given.key in earlier.failed else "it had not finished"
-        if path := earlier.overwritten.get(given.key):
-            return f"another task has since written {path}"
         return "" if template.keyed else "its function refers to something that cannot be hashed"
 
     def set_basis(self, template: Template, given: Submission, lineage: Lineage) -> None:
