@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from rhapsody.client import uses
 from rhapsody.errors import RhapsodyError, SpecError
-from rhapsody.messages.evidence import Evidence
 from rhapsody.wire import flags
 
 if TYPE_CHECKING:
     from rhapsody.children.parent import Parent
     from rhapsody.messages.allocation import Place
+    from rhapsody.messages.evidence import Evidence
     from rhapsody.serving.handle import ServiceHandle
     from rhapsody.specs.task import Task
     from rhapsody.submitting.task_future import TaskFuture
@@ -30,7 +30,7 @@ class Context:
     _task = 0
     _key = b""
     """Empty in a replica."""
-    _evidence: Evidence | None = None
+    _evidence: "Evidence | None" = None
     _pin: Callable[[list[int]], None] | None = None
     _parent: "Parent | None" = None
     _forked = _ended = _has_forks = _heeds = _saw_stopping = False
@@ -112,7 +112,9 @@ def _note_forking() -> None:
         current._has_forks = True
 
 
-def _evidence_of_task() -> Evidence | None:
+def _evidence_of_task() -> "Evidence | None":
+    from rhapsody.messages.evidence import Evidence
+
     current = Context.of_thread.get() or Context.current
     if current is None or current._forked or not current._key:
         return None

@@ -72,7 +72,7 @@ class Begun:
 
     def _restart_file(self) -> str | None:
         plan = self._template.restart
-        return plan and newest_match(plan, self._template.workdir, 0)
+        return newest_match(plan, self._template.workdir, 0) if plan else None
 
     def _why_stale(self, note: Note) -> str | None:
         """Empty where the user has asked for a new start."""

@@ -59,7 +59,7 @@ class Executor:
             if attempt.sandbox or template.inputs or template.outputs or template.stdout or template.stderr:
                 result = self._with_files(run, attempt, comm, watch)
             else:
-                os.chdir(template.workdir)
+                workdir.enter(template.workdir)
                 result = self._perform(run, attempt, watch)
         except OSError as error:
             result = Failure("launch", f"could not start on {self._place.node}: {failures.summary(error)}")

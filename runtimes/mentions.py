@@ -3,12 +3,16 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 from rhapsody.client import stamps
 
+Env = tuple[tuple[str, str], ...]
+
+_VARIABLE = re.compile(r"\$(?:(\d|[A-Za-z_]\w*)|\{(\w+)\})")
 _SHELLS = ("bash", "sh")
 _BEFORE_A_COMMAND = frozenset({"then", "do", "else", "if", "while", "until", "!", "{"})
 _WRAPPERS = frozenset(
@@ -19,58 +23,91 @@ _BUILT_IN = frozenset({"echo", "printf", "test", "[", "true", "false", "kill", "
 _is_plain = re.compile(r"[\w.+][\w.+-]*").fullmatch
 
 
+class Mentions(NamedTuple):
+    arguments: list[bytes]
+    """What may be files among the command's own arguments."""
+    words: list[bytes]
+    """The same in its shell line, but for those that it redirects to."""
+    programs: list[bytes]
+    """The names that it takes from PATH."""
+
+
+def of_command(command: tuple[str, ...], env: Env, arguments: Iterable[object]) -> Mentions:
+    """`arguments` extend the command."""
+    fixed, line = _read_command(command)
+    if not line:
+        return fixed
+    given = (str(argument) if isinstance(argument, str | int | float | os.PathLike) else "" for argument in arguments)
+    inner = of_line(line, env, (*command[4:], *given) if "$" in line else ())
+    return Mentions(fixed.arguments, inner.words, fixed.programs + inner.programs)
+
+
 @lru_cache(maxsize=64)
-def read_command(command: tuple[str, ...]) -> tuple[list[bytes], list[bytes], list[bytes]]:
-    """What may be files among its arguments, and in its shell line, and the programs that it takes from PATH."""
+def _read_command(command: tuple[str, ...]) -> tuple[Mentions, str]:
     if not command:
-        return [], [], []
+        return Mentions([], [], []), ""
     program, *arguments = command
-    words: list[bytes] = []
-    commands: list[bytes] = []
-    if os.path.basename(program) in _SHELLS and arguments[1:] and re.fullmatch(r"-[a-z]*c[a-z]*", arguments[0]):
-        words, commands = read_line(arguments[1])
-        arguments = arguments[3:]
-    elif os.path.basename(program) in _WRAPPERS:
-        commands = [os.fsencode(word) for word in arguments if _is_plain(word)]
-    if os.sep in program:
-        return list(stamps.names_in([program, arguments])), words, commands
-    return list(stamps.names_in(arguments)), words, [os.fsencode(program), *commands]
+    line, name = "", os.path.basename(program)
+    programs = [word for word in arguments if _is_plain(word)] if name in _WRAPPERS else []
+    if name in _SHELLS and arguments[1:] and re.fullmatch(r"-[a-z]*c[a-z]*", arguments[0]):
+        line, arguments = arguments[1], arguments[3:]
+    (arguments if os.sep in program else programs).append(program)
+    return Mentions(list(stamps.names_in(arguments)), [], list(map(os.fsencode, programs))), line
 
 
 @lru_cache(maxsize=64)
-def read_line(line: str) -> tuple[list[bytes], list[bytes]]:
-    """A shell line's words, but for the files that it redirects to, and the plain names of its commands."""
-    words, commands, folders = [], [], []
+def of_line(line: str, env: Env, arguments: tuple[str, ...] = ()) -> Mentions:
+    """Variables are filled in as far as the line, its arguments and the environment tell them."""
+    variables, positional = {"PWD": "."} | dict(env), list(arguments)
+
+    def value(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if name.isdecimal():
+            return positional[int(name) - 1] if 0 < int(name) <= len(positional) else match[0]
+        return variables[name] if name in variables else os.environ.get(name, match[0])
+
+    words, programs, folders = [], [], []
     starts, wrapped, before = True, False, ""
-    for token in _tokens(re.sub(r"\$PWD/|\$\{PWD}/|\$\(pwd\)/", "./", line)):
-        if _is_operator(token):
-            starts, wrapped = not {"<", ">"}.intersection(token), False
-        elif _is_operator(before) and ">" in before:
+    for typed in _tokens(line):
+        token = _VARIABLE.sub(value, typed) if "$" in typed else typed
+        if _is_operator(typed):
+            starts, wrapped = not {"<", ">"}.intersection(typed), False
+        elif (_is_operator(before) and ">" in before) or (starts and token in _BEFORE_A_COMMAND):
             pass
-        elif not (starts and (token in _BEFORE_A_COMMAND or re.match(r"\w+=", token))):
+        elif starts and (assigned := re.match(r"(\w+)=", typed)):
+            variables[assigned[1]] = token[assigned.end() :]
+            words += _substituted(token)
+        elif starts and token == "shift":
+            del positional[:1]
+        else:
             if (starts or wrapped) and _is_plain(token) and token not in _BUILT_IN:
-                commands.append(os.fsencode(token))
+                programs.append(os.fsencode(token))
             if not (starts and _is_plain(token)):
-                words.append(token)
-            for inner in re.findall(r"\$\(([^()]*)\)", token):
-                words += inner.split()
+                words += token, *_substituted(token)
             folders += [token] * (before == "cd")
             starts, wrapped = False, wrapped or (starts and token in _WRAPPERS)
-        before = token
+        before = typed
     words += [os.path.join(folder, word) for folder in folders for word in words]
-    return list(stamps.names_in(words)), list(dict.fromkeys(commands))
+    return Mentions([], list(stamps.names_in(words)), list(dict.fromkeys(programs)))
+
+
+def _substituted(token: str) -> list[str]:
+    return " ".join(re.findall(r"\$\(([^()]*)\)", token)).split() if "$(" in token else []
 
 
 def _is_operator(token: str) -> bool:
     return bool(token) and not token.strip("();<>|&\n")
 
 
-def _tokens(line: str) -> Iterator[str]:
-    """A quote in a comment or a here-document may pair up with any other, so each line is also read by itself."""
-    line = line.replace("\\\n", "")
-    for text in dict.fromkeys([line, *line.split("\n")]):
+@lru_cache(maxsize=64)
+def _tokens(line: str) -> list[str]:
+    """A quote in a comment or a here-document could pair up with any other, so then each line is read by itself too."""
+    line, tokens = line.replace("\\\n", "").replace("$(pwd)", "."), list[str]()
+    # Not the first again, which may assign the arguments to variables.
+    for text in [line, *line.split("\n")[1:]] if re.search("#|<<", line) else [line]:
         reader = shlex.shlex(text, posix=True, punctuation_chars="();<>|&\n")
         reader.whitespace, reader.whitespace_split, reader.commenters = " \t\r", True, ""
         with suppress(ValueError):
-            yield from reader
-        yield "\n"
+            tokens.extend(reader)
+        tokens.append("\n")
+    return tokens

@@ -12,7 +12,7 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.evidence import Evidence, Stamp
 from rhapsody.messages.tasks import Attempt, Template
 from rhapsody.node.search_path import locate, staged_folder
-from rhapsody.runtimes.mentions import read_command, read_line
+from rhapsody.runtimes import mentions
 
 _SLOW_SECONDS, _KEPT_TIMES = 0.05, 20
 
@@ -37,14 +37,14 @@ class Sighting(Struct, array_like=True):
         return evidence
 
 
-def sight(template: Template, attempt: Attempt, arguments: object, place: Place) -> Sighting:
+def sight(template: Template, attempt: Attempt, arguments: tuple[object, ...], place: Place) -> Sighting:
     """Raises `RhapsodyError` if the task's `setup` or `stage` fails."""
     workdir, folder = os.fsencode(template.workdir), os.fsencode(attempt.sandbox or template.workdir)
-    given, words, commands = read_command(template.command)
+    given, words, commands = mentions.of_command(template.command, template.env, arguments)
     named = stamps.of_files([*given, *stamps.names_in(arguments)], folder)
     mentioned = stamps.of_files(words, folder) if words else {}
     for line in template.setup:
-        mentioned |= stamps.of_files(read_line(line)[0], workdir)
+        mentioned |= stamps.of_files(mentions.of_line(line, template.env).words, workdir)
     staged = staged_folder(template, place)
     if named or mentioned:
         named, mentioned = (_without_own(found, template, attempt, staged) for found in (named, mentioned))

@@ -21,11 +21,22 @@ def prepare(template: Template, attempt: Attempt) -> None:
     if attempt.sandbox:
         _fill_sandbox(folder, attempt.afresh, inputs, template)
     elif not folder.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such workdir", str(folder))
+        raise _no_workdir(str(folder))
     goes_on = template.restart and newest_match(template.restart, str(folder), attempt.since)
     for stream in filter(None, (template.stdout, template.stderr)):
         (folder / stream).parent.mkdir(parents=True, exist_ok=True)
         (folder / stream).open("ab" if goes_on else "wb").close()
+
+
+def enter(folder: str) -> None:
+    try:
+        os.chdir(folder)
+    except FileNotFoundError:
+        raise _no_workdir(folder) from None
+
+
+def _no_workdir(folder: str) -> OSError:
+    return FileNotFoundError(errno.ENOENT, "No such workdir (make it first, or use a sandbox)", folder)
 
 
 def _fill_sandbox(folder: Path, afresh: bool, inputs: list[Path], template: Template) -> None:

@@ -42,6 +42,8 @@ def parse_option(option: str) -> Option:
         raise ValueError(f"{option!r:.80} is not an option. Give one such as '--exclusive' or '--mail-type=END'")
     if not option.isprintable():
         raise ValueError(f"{option!r:.80} has a line break or a control character, which Slurm cannot take. Remove it")
+    if re.match(r"-[\w-]+ +-", option.lstrip()):
+        raise ValueError(f"{option!r:.80} is more than one option. Give each by itself")
     parsed = Option(match[1], match[2]) if match[1] else Option(_LONG.get(match[3], match[3]), match[4])
     if parsed.name in _REFUSED:
         raise ValueError(f"leave out {option!r:.80}. {_REFUSED[parsed.name]}")

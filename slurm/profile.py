@@ -1,5 +1,6 @@
 """Site profiles. The format is in docs/sites.md."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def parse_minutes(time: object) -> int:
 def _find(site: str) -> Path:
     if site.lower() in (names := site_names()):
         return SITES / f"{site.lower()}.toml"
-    path = Path(site).expanduser()
+    path = Path(os.path.expanduser(site))
     if not (path.suffix or "/" in site or path.is_file()):
         raise SpecError(f"unknown site {site!r}. {did_you_mean(site, names, 'sites')} Or give the path of a profile.")
     return path

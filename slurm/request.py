@@ -36,7 +36,9 @@ def format_minutes(minutes: int) -> str:
 
 def _overlay(under: list[Option], over: Iterable[Option]) -> list[Option]:
     latest = {option.name: option for option in over}
-    displaced = set(latest).union(*(rivals for rivals in _RIVALS if rivals & set(latest)))
+    # --gres also asks for other things than GPUs, such as a local disk.
+    rivalling = {name for name, option in latest.items() if name != "gres" or "gpu" in (option.value or "")}
+    displaced = set(latest).union(*(rivals for rivals in _RIVALS if rivals & rivalling))
     kept = [latest.pop(o.name, o) for o in under if o.name in latest or o.name not in displaced]
     return [*kept, *latest.values()]
 

@@ -100,8 +100,8 @@ def test_attempts_share_a_sandbox(s):
     assert s.submit(task).result().stdout == "third\n"
 
 
-def test_an_earlier_runs_sandbox_is_neither_reused_nor_lost():
-    task = rh.Task(shell="ls; touch made", sandbox=True)
+def test_the_sandbox_of_a_task_that_runs_again_is_neither_reused_nor_lost():
+    task = rh.Task(shell="ls; touch made", sandbox=True, resume=False)
     for _ in range(2):
         with rh.Session("run", cores=1) as session:
             assert session.submit(task).result().stdout == ""

@@ -30,5 +30,6 @@ def test_an_example_prints_what_its_page_says(script, code, output):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
+        assert (page.parent / target).exists()
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text()) if anchor else []
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -182,7 +182,7 @@ def test_a_claim_that_was_cut_short_expires(tmp_path):
 def test_of_two_runs_that_find_one_stale_owner_only_one_takes_over(tmp_path, monkeypatch):
     claimed_elsewhere(tmp_path, age=2 * owner.STALE_SECONDS)
 
-    def overtaken(run_dir):
+    def overtaken(run_dir, ended_job=None):
         monkeypatch.undo()
         stale = owner.live_owner(run_dir)
         owner.claim(run_dir)

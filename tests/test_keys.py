@@ -275,10 +275,12 @@ def test_ranks_change_the_key():
         ("container", "a", "b"),
         ("stage", ["a"], ["b"]),
         ("inputs", ["a"], ["b"]),
+        ("stdout", "a", "b"),
+        ("stderr", "a", "b"),
         ("mpi", "mpich", "openmpi"),
     ],
 )
-def test_each_field_of_the_environment_changes_the_key(field, one, other):
+def test_each_other_field_changes_the_key(field, one, other):
     Path("a").touch()
     Path("b").touch()
     tasks = [rh.Task(function=int, **{field: value}) for value in (one, one, other)]

@@ -87,6 +87,22 @@ def test_a_time_means_what_it_means_to_slurm(typed, limit):
     assert f"--time={limit}" in directives("--time", typed)
 
 
+def test_another_resource_than_gpus_leaves_the_profiles_gpus():
+    own = ["--site", "leonardo", "--time", "1h", "--account", "p1", "--option=--gres=tmpfs:10g"]
+    assert {"--gpus-per-node=4", "--gres=tmpfs:10g"} <= set(directives(*own))
+
+
+def test_two_options_in_one_are_refused():
+    assert "more than one option" in sbatch("--time", "1h", "--option=--exclusive --mem=0", code=2).stderr
+
+
+@pytest.mark.parametrize(("nodes", "warns"), [("1", True), ("2", False)])
+def test_a_task_that_will_not_fit_the_sites_nodes_is_named(nodes, warns):
+    Path("flow.json").write_text(json.dumps({"tasks": {"train": {"command": "ls", "ranks": 16, "gpus": 1}}}))
+    said = sbatch("--site", "frontier", "--account", "p", "--time", "1h", "--nodes", nodes, file="flow.json").stderr
+    assert ("'train' will not fit on 1 node of 56 cores and 8 GPUs" in said) == warns
+
+
 def test_what_is_typed_replaces_what_the_profile_says():
     own = ["--partition", "small-g", "--option=--gres=gpu:2", "--option=--mem-per-gpu=60G", "--option=-J mine"]
     assert directives("--site", "lumi", "--time", "3 days", "--account", "p1", *own) == [
@@ -101,6 +117,7 @@ def test_what_is_typed_replaces_what_the_profile_says():
         ("--time soon", "--time: 'soon' is not a duration"),
         ("--time 0", "'0' is not a time limit"),
         ("--time 1e99", "'1e99' is not a time limit"),
+        ("--site ~nobody-here/x.toml", "cannot read ~nobody-here/x.toml"),
         ("--site fronteir", "unknown site 'fronteir'. Did you mean 'frontier'?"),
         ("--site mine.toml", "cannot read mine.toml: No such file"),
         ("--site frontier", "must name its account. Add --account NAME"),

@@ -307,17 +307,17 @@ def test_a_handle_works_in_a_forked_process(s, start):
 
 def test_ctrl_c_in_the_middle_of_sending_leaves_the_service_usable(start):
     model, big = start(), np.ones(3_000_000)
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    previous = signal.signal(signal.SIGUSR2, signal.default_int_handler)
     try:
         for delay in range(1, 40, 3):
-            timer = threading.Timer(delay / 1000, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+            timer = threading.Timer(delay / 1000, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
             with pytest.raises(KeyboardInterrupt):
                 timer.start()
                 while True:
                     model.submit(big).result()
             assert model.submit(delay).result(timeout=60) == delay
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGUSR2, previous)
 
 
 def test_a_failed_service_that_nobody_noticed_fails_the_script(script):

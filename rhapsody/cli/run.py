@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from rhapsody.cli.files import is_workflow
 from rhapsody.errors import SpecError
 from rhapsody.session.leaving import OUT_OF_TIME, is_walltime
 from rhapsody.session.session import open_sessions
@@ -15,15 +16,13 @@ def run_file(
     file: Path, arguments: list[str], run_dir: Path | None, cores: int | None, fresh: bool, dry_run: bool
 ) -> int:
     """Gives the exit code."""
-    if not file.is_file():
-        raise SpecError(f"{file} {'is not a file' if file.exists() else 'does not exist'}")
     if run_dir:
-        os.environ["RHAPSODY_RUN_DIR"] = str(run_dir.expanduser().absolute())
+        os.environ["RHAPSODY_RUN_DIR"] = str(Path(os.path.expanduser(run_dir)).absolute())
     if cores:
         os.environ["RHAPSODY_CORES"] = str(cores)
     if fresh:
         os.environ["RHAPSODY_FRESH"] = "1"
-    if file.suffix.lower() in (".yaml", ".yml"):
+    if is_workflow(file):
         from rhapsody.cli.flow import run_flow
 
         return run_flow(file, arguments, dry_run)

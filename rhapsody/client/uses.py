@@ -1,10 +1,12 @@
 """Which services a task has used, since its result holds only while they are the same."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from rhapsody.messages.evidence import Evidence
+if TYPE_CHECKING:
+    from rhapsody.messages.evidence import Evidence
 
-of_running_task: Callable[[], Evidence | None] = lambda: None  # noqa: E731 (`rhapsody.context` replaces it)
+of_running_task: "Callable[[], Evidence | None]" = lambda: None  # noqa: E731 (`rhapsody.context` replaces it)
 
 
 def note(service: str, doubt: str = "") -> bool:

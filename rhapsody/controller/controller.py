@@ -58,7 +58,6 @@ class Controller:
         self._parents = Parents()
         self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
         self._goodbye: control.Goodbye | None = None
-        self._advance = Advance()
         self._gate: Gate | None = None
         self._stop: control.Stop | None = None
         self._stopped_at = 0.0
@@ -105,6 +104,7 @@ class Controller:
         open_mailbox(place, began := time.time())
         started = records.RunStarted(began, self._launch.script, nodes, self._launch.fresh)
         self._intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
+        self._advance = Advance(self._intake.judge.repeating)
         if self._intake.resumes:
             self._gate = Gate(self._intake.judge.plan_look, self._on_messages)
         self._round()

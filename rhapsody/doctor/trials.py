@@ -83,7 +83,22 @@ def check_tasks(session: Session, budget: Budget) -> Iterator[Finding]:
         ),
     ]
     summary = f"{count(len(seats), 'task')} ran on {brief(taken)}, each pinned to cores of its own"
+    findings += _check_local_disks(session, budget)
     yield from findings or [Finding("tasks", "ok", summary)]
+
+
+def _check_local_disks(session: Session, budget: Budget) -> list[Finding]:
+    """Only a warning, since a run that stages nothing needs none."""
+    sizes = sorted((node.cores for node in session.allocation.nodes), reverse=True)
+    tasks = {cores: Task(command="true", cores=cores, stage=[errands.__file__]) for cores in set(sizes)}
+    try:
+        together(session, [(tasks[cores],) for cores in sizes], budget.share(0.15))
+    except Exception as error:
+        fix = "Set local_disk in your site's profile, or else TMPDIR, to a folder that each node has"
+        finding = failure("tasks", "stage does not work", error, fix)
+        finding.status = "warning"
+        return [finding]
+    return []
 
 
 def check_ray(session: Session, budget: Budget) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ def script_name() -> str:
 
 
 def make_run_dir(given: str | os.PathLike[str] | None) -> Path:
-    path = Path(given).expanduser() if given is not None else _default()
+    path = Path(os.path.expanduser(given)) if given is not None else _default()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

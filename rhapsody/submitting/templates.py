@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Prepared:
     template: Template
     identity: bytes
-    """What the template adds to a key, but for its ranks: a sandbox goes on at another size."""
+    """What the template adds to a key, without its ranks and streams: a sandbox goes on at another size."""
     key_prefix: bytes
     executable_found: bool = False
     watched: bool = False
@@ -140,4 +140,5 @@ def _prepare(template: Template, snapshot: Snapshot | None, sandbox: bool = Fals
         sandbox,
     )
     identity = hash_bytes(atoms_as_bytes(fields))
-    return Prepared(template, identity, identity + template.shape.ranks.to_bytes(4))
+    rest = hash_bytes(atoms_as_bytes((template.shape.ranks, template.stdout, template.stderr)))
+    return Prepared(template, identity, identity + rest)

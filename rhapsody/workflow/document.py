@@ -32,6 +32,8 @@ class Text(str):
     line = 0
     style = ""
     """The quote, `|` or `>`. Empty for a bare value."""
+    is_joined = False
+    """It is bare and was typed on several lines, of which YAML has made one."""
 
     @classmethod
     def at(cls, line: int, text: str, style: str = "") -> Self:
@@ -151,6 +153,7 @@ class _Composer:
             if "\0" in event.value:
                 raise Mistake(line, "no command line or file name can hold a NUL character. Delete it")
             node = Text.at(line, event.value, event.style or ("'" if event.tag else ""))
+            node.is_joined = not event.style and getattr(event.end_mark, "line", 0) >= line
             self._size += len(node) // 100
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Items(self._children(depth))

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,9 @@ from rhapsody.messages.allocation import Shape
 from rhapsody.session.policies import packed
 from rhapsody.specs.service import Service
 from rhapsody.specs.task import Task
-from rhapsody.specs.units import format_size
 from rhapsody.submitting.templates import route
-from rhapsody.workflow import functions
+from rhapsody.workflow import functions, slips
 from rhapsody.workflow.document import (
-    NO_BREAK_SPACE,
     Fields,
     Items,
     Node,
@@ -28,7 +26,6 @@ from rhapsody.workflow.document import (
     mapping,
     read_document,
     text_of,
-    texts,
 )
 from rhapsody.workflow.fields import build, checked, plain
 from rhapsody.workflow.mistakes import Mistake, suggest, within
@@ -62,6 +59,9 @@ class Workflow:
     def task_count(self) -> int:
         return sum(step.sweep.size for step in self.steps.values())
 
+    def note(self, found: Iterable[slips.Slip]) -> None:
+        self.notes += [f"{self.file}:{line}: {text}" for line, text in found]
+
     def stand_ins(self, link: Link, part: str, rows: Sequence[int]) -> list[Any]:
         """For what only a run can know."""
         if part == "table":
@@ -87,7 +87,7 @@ def load(file: str | os.PathLike[str]) -> Workflow:
         for step in workflow.steps.values():
             with within(f"tasks.{step.name}"):
                 _check_rows(workflow, step)
-            _note_no_break_spaces(workflow, step.node)
+            workflow.note(slips.of_step(step))
     return workflow
 
 
@@ -157,7 +157,7 @@ def _service(name: str, node: Fields, workflow: Workflow) -> Service:
             functions.check_call(signature, text_of(node["model"], "model"), service.args, service.kwargs)
         if isinstance(model, type):
             build(Service, fields | {"name": name, "model": model}, node)
-    _note_small_memory(workflow, service.memory, node)
+    workflow.note(slips.small_memory(service.memory, node))
     return service
 
 
@@ -207,6 +207,7 @@ def _check_rows(workflow: Workflow, step: Step) -> None:
             raise Mistake(step.node.line, f"{{{name}}} is no text, since {link.name!r} is not a function. {fix}")
     workdirs = workflow._workdirs[step.name] = []
     streams: set[str] = set()
+    outputs: set[str] | None = set()
     last, workdir = None, ""
     for number, call in enumerate(step.calls(workflow.stand_ins), 1):
         spec = call.spec
@@ -215,7 +216,7 @@ def _check_rows(workflow: Workflow, step: Step) -> None:
             size = spec._shape(), _pool(workflow, step, spec)
             if size not in workflow.sizes:
                 workflow.sizes[size] = step, spec, step.sweep.label(call.row)
-                _note_small_memory(workflow, spec.memory, step.node)
+                workflow.note(slips.small_memory(spec.memory, step.node))
         workdirs.append(f"RUN_DIR/sandboxes/{step.name}-{number}" if spec.sandbox else workdir)
         if spec.stdout or spec.stderr:
             own = {os.path.join(workdirs[-1], path) for path in (spec.stdout, spec.stderr) if path}
@@ -224,6 +225,13 @@ def _check_rows(workflow: Workflow, step: Step) -> None:
                 line = step.node.line_of("stdout" if spec.stdout and clash[0].endswith(spec.stdout) else "stderr")
                 raise Mistake(line, f"several tasks of the sweep would overwrite {clash[0]}. {fix}")
             streams |= own
+        if spec.outputs and outputs is not None:
+            own = {os.path.join(workdirs[-1], path) for path in spec.outputs}
+            if shared := own & outputs:
+                workflow.note(slips.shared_output(min(shared), spec, step.node))
+                outputs = None
+            else:
+                outputs |= own
 
 
 def _pool(workflow: Workflow, step: Step, spec: Task) -> str | None:
@@ -237,17 +245,3 @@ def _pool(workflow: Workflow, step: Step, spec: Task) -> str | None:
     if pool and pool not in pools:
         raise Mistake(step.node.line_of("runtime"), f"unknown runtime {pool!r}. {suggest(pool, pools, 'pools')}")
     return pool
-
-
-def _note_small_memory(workflow: Workflow, memory: int | None, node: Fields) -> None:
-    if memory and memory < 1 << 20:
-        cause = f"memory is only {format_size(memory)}. A number alone counts bytes, where Slurm would count MiB"
-        workflow.notes.append(f"{workflow.file}:{node.line_of('memory')}: {cause}")
-
-
-def _note_no_break_spaces(workflow: Workflow, node: Fields) -> None:
-    """Bash does not split at one. It is not refused, since a script may mean to print it."""
-    for key in ("shell", "setup"):
-        for text in texts(node.get(key, Items())):
-            if (position := text.find("\xa0")) >= 0:
-                workflow.notes.append(f"{workflow.file}:{text.line_of(position)}: {key} {NO_BREAK_SPACE}")

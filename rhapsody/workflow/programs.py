@@ -10,7 +10,7 @@ from rhapsody.workflow.document import NO_BREAK_SPACE, Fields, Items, Node, Text
 from rhapsody.workflow.functions import Arguments
 from rhapsody.workflow.mistakes import Mistake
 from rhapsody.workflow.placeholders import GAP, Pattern, Scope, Values
-from rhapsody.workflow.quoting import RUNS_ITS_ARGUMENT
+from rhapsody.workflow.quoting import RUNS_ITS_ARGUMENT, RUNS_REMOTELY
 from rhapsody.workflow.scripts import Script, check_demand
 
 Given = tuple[list[Any], dict[str, Any]]
@@ -60,7 +60,7 @@ class Shell:
     varies_with: tuple[str, ...] = ()
 
     def __init__(self, node: Fields, scope: Scope) -> None:
-        self._script = Script(Pattern.parse(text_of(node["shell"], "shell"), scope), scope)
+        self._script = Script(Pattern.parse(script_of(node["shell"], "shell"), scope), scope)
         words = words_of(node.get("args", Items()), "args", scope)
         self._words = [word.check(scope, many=True, results=True) for word in words]
         self._text = self._script.taking_arguments()
@@ -100,6 +100,14 @@ class Function:
         return f"{self._reference}({', '.join(given)})"
 
 
+def script_of(node: Node, what: str) -> Text:
+    text = text_of(node, what)
+    if text.is_joined:
+        fix = "Put `|` after the colon to keep them apart, or `>` to join them, and start the text on the next line"
+        raise Mistake(text.line, f"YAML would make one line of these lines of {what}. {fix}")
+    return text
+
+
 def words_of(node: Node, field: str, scope: Scope, reserved: tuple[str, ...] = ()) -> list[Pattern]:
     """Of a list, or of a text that is split as a shell would split it."""
     if isinstance(node, Items):
@@ -132,8 +140,12 @@ def _refuse_shell_syntax(command: Pattern) -> None:
 
 
 def _run_by_a_shell(words: list[Pattern]) -> Iterator[Pattern]:
-    """The script of `bash -c SCRIPT`."""
+    """The script of `bash -c SCRIPT`, and all that `ssh` passes on."""
+    is_remote = False
     for index, word in enumerate(words):
         before = "".join(f"{earlier.text} " for earlier in words[max(0, index - 5) : index])
-        if word.names and any(match.end() == len(before) for match in RUNS_ITS_ARGUMENT.finditer(before)):
+        if word.names and (
+            is_remote or any(found.end() == len(before) for found in RUNS_ITS_ARGUMENT.finditer(before))
+        ):
             yield word
+        is_remote = is_remote or bool(RUNS_REMOTELY.search(f"{word.text} ") and " " not in word.text)

@@ -10,13 +10,15 @@ Quoting = Literal["bare", "double", "single", "ansi", "document", "comment"]
 Demand = Literal["", "number", "plain"]
 
 _SHELL_NAME = r"(?:ba|da|z|k|c|tc)?sh"
-_SHELL = rf"(?:^|[\s/]){_SHELL_NAME}"
+_SHELL = rf'(?:^|[\s/])(?:{_SHELL_NAME}|"?\$\{{?(?:SHELL|BASH)\}}?"?)'
 _OPTIONS = r"(?:\s+(?:-[a-z]*[oO]\s+\w+|-[\w-]+))*"
-RUNS_ITS_ARGUMENT = re.compile(rf"{_SHELL}{_OPTIONS}\s+-[a-z]*c\s+")
+_READING = rf"{_OPTIONS}(?:\s+-s\b[^|<>]*)?"
+RUNS_ITS_ARGUMENT = re.compile(rf"{_SHELL}{_OPTIONS}\s+-[a-z]*c[a-z]*{_OPTIONS}\s+")
+RUNS_REMOTELY = re.compile(r"(?:^|[\s/])ssh\s")
 _LEADING = r"if|elif|then|else|while|until|do|time|command|builtin|exec|!|\{|\w+=\S*"
-_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|ssh|(?:declare|local) +-\w*i)\s")
+_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|(?:declare|local) +-\w*i)\s")
 _PIPELINE = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[<>]&|\|(?!\|)\s*|[^\n;&|])*""", re.DOTALL)
-_FEEDS_A_SHELL = re.compile(rf"{_SHELL}{_OPTIONS}\s*<<|\|\s*(?:\S*/)?{_SHELL_NAME}{_OPTIONS}\s*(?:$|[|>)])")
+_FEEDS_A_SHELL = re.compile(rf"{_SHELL}{_READING}\s*<<|\|\s*(?:\S*/)?{_SHELL_NAME}{_READING}\s*(?:$|[|>)])")
 _COMPARES_NUMBERS = re.compile(r"\s-(?:eq|ne|lt|le|gt|ge|v)\s")
 _DELIMITER = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()])+)""")
 _TAKES_A_WORD = re.compile(r"[#!]?(?:\w+|[@*])(?:\[[^\]]*\])?(?::?[-=+?]|[#%/^,])")
@@ -181,6 +183,9 @@ class _Scanner:
 
 def _demand_of(command: str, test: str) -> Demand:
     """Of a value that follows the start of a `command`, perhaps inside `[[ test ]]`."""
+    command = command.replace("\\\n", " ")
+    if RUNS_REMOTELY.search(re.split("['\"]", command)[0]):
+        return "plain"
     if _EVALUATES.match(command) or _COMPARES_NUMBERS.search(test) or re.search(r"\w\[[^\]\s]*$", command[-80:]):
         return "plain"
     match = RUNS_ITS_ARGUMENT.search(command)

@@ -29,7 +29,9 @@ class Script:
             raise Mistake(self._line, str(error)) from None
         self._pieces = text.split(GAP)
         self._fillers = [self._filler(index, name, scope) for index, name in enumerate(pattern.names)]
-        self._variables = {filler: f"_rh{number}" for number, filler in enumerate(dict.fromkeys(self._fillers), 1)}
+        # Single values first, where resume can tell which argument each is, and so the files that they spell.
+        distinct = sorted(dict.fromkeys(self._fillers), key=lambda filler: scope.is_many(filler.names[0]))
+        self._variables = {filler: f"_rh{number}" for number, filler in enumerate(distinct, 1)}
         self._many = {filler for filler in self._variables if scope.is_many(filler.names[0])}
         self._results = {name for name in pattern.names if scope.is_result(name)}
         self._demands = [(name, gap.demand) for name, gap in zip(pattern.names, self._gaps, strict=True) if gap.demand]

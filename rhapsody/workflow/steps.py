@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rhapsody.specs.task import Task
-from rhapsody.workflow.document import Fields, Items, text_of
+from rhapsody.workflow.document import Fields, Items
 from rhapsody.workflow.fields import build, filled, with_patterns
 from rhapsody.workflow.mistakes import Mistake
 from rhapsody.workflow.order import Link
 from rhapsody.workflow.placeholders import Pattern, Scope, Values, names_in
-from rhapsody.workflow.programs import Command, Function, Program, Shell, words_of
+from rhapsody.workflow.programs import Command, Function, Program, Shell, script_of, words_of
 from rhapsody.workflow.scripts import Script
 from rhapsody.workflow.sweeps import Row, Sweep
 
@@ -53,6 +53,7 @@ class Step:
         in_fields = scope.used.copy()
         self.program = _program(node, scope, function)
         self.varies_with = sorted(in_fields.union(self.program.varies_with))
+        self.unused = [name for name in sweep.names if name not in scope.used]
         self.uses = [
             (name, link, name.rpartition(".")[2])
             for name in sorted(scope.used.difference(sweep.names))
@@ -105,7 +106,7 @@ class Step:
         """As a script only if it has placeholders, whose quotes may span its lines."""
         if (node := self.node.get("setup")) is None:
             return None
-        lines = [text_of(line, "each line of setup") for line in (node if isinstance(node, Items) else [node])]
+        lines = [script_of(line, "setup") for line in (node if isinstance(node, Items) else [node])]
         patterns = [Pattern.parse(line, scope).check(scope) for line in lines]
         if names := tuple(name for pattern in patterns for name in pattern.names):
             return Script(Pattern("\n".join(pattern.text for pattern in patterns), names, node.line), scope)

@@ -1,5 +1,6 @@
 """`for_each`: the parameters of a task, and a row of values for each time that it runs."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -48,7 +49,7 @@ def read_sweep(node: Node, folder: Path, wanted: Collection[str]) -> Sweep:
         return _product(node)
     if isinstance(node, Items):
         return _listed(node)
-    file = folder / Path(node).expanduser() if not node.startswith("~") or node.startswith("~/") else folder / node
+    file = folder / os.path.expanduser(node)
     try:
         if not file.is_file():
             raise Mistake(node.line, _no_table(file))

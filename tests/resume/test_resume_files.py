@@ -82,6 +82,7 @@ with rh.Session("run", cores=2) as s:
     shell("after_comment", "# don't forget\\ncat after_comment.txt # it's needed")
     shell("substituted", 'echo "$(cat substituted.txt)"')
     shell("in_pwd", 'cat "$PWD/in_pwd.txt"')
+    shell("spelled", 'n=ed; cat "$1$n.${2}"', "spell", "txt")
     shell("after_cd", "cd sub && cat after_cd.txt")
     shell("wrapped_in_shell", "timeout 60 nice wrapped_in_shell ignored")
     futures["wrapped"] = s.submit(rh.Task(command="env A=1 wrapped wrapped"))
@@ -105,7 +106,7 @@ EDITED = (
     *("text_argument", "path_argument", "nested_argument", "object_argument", "keyword_argument", "input", "staged"),
     *("rank_argument", "forced", "parent", "named_by_a_result", "command_argument", "option", "setup_script"),
     *("shell_word", "shell_argument", "method", "partial", "other_containers", "reader", "after_comment"),
-    *("substituted", "in_pwd", "bash_flags"),
+    *("substituted", "spelled", "in_pwd", "bash_flags"),
 )
 REBUILT = {
     "executable": "bin/rebuilt",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rhapsody.journal.history import read_history
 from support import cli, status
 
 SANDBOXED = """
@@ -130,6 +131,16 @@ def test_a_dependent_runs_again_if_its_dependency_did_in_a_run_that_never_reache
     project.write("in.txt", "newer")
     assert project.run("half") == ["read"]
     assert (project.run("whole"), project.answer) == ([], "NEWER")
+
+
+def test_a_run_has_not_advanced_by_tasks_that_every_run_repeats(project):
+    project.script("""
+        with rh.Session("run", cores=1) as s:
+            s.submit(note, s.submit(rh.Task(function=str, resume=False), "repeated"))
+            s.submit(note, sys.argv[1])
+    """)
+    advanced = [project.run(case) and read_history(project.folder / "run").ended.advanced for case in "aab"]
+    assert advanced == [True, False, True]
 
 
 def test_coupled_tasks_replay_all_or_none(project):

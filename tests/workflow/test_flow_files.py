@@ -185,6 +185,8 @@ MISTAKES = [
     (f"{TASK}    for_each: {{n: {{from: 0, to: 1e99, step: 1e-99}}}}", 4, "over 10^18 tasks"),
     (f"{TASK}    for_each: {{n: &k {{from: 1, to: 1000}}, m: *k}}\n  b: {{command: ls}}", 5, "1,000,001 tasks"),
     (f"{TASK}    {THOUSANDS}\n  b: {{command: ls, after: a, {THOUSANDS}}}", 5, "16,000,000 dependencies"),
+    ("tasks:\n  a:\n    shell:\n      echo one\n      echo two", 4, "Put `|` after the colon"),
+    (f"{TASK}    setup: module load a\n      module load b", 4, "one line of these lines of setup"),
     (BOMB + TASK, 6, "aliases repeat more than 1,000,000 values"),
     (MERGE_BOMB + TASK, 17, "nested more than 32 deep"),
     ("tasks: &self {a: *self}", 1, "no anchor &self ends above"),
@@ -197,6 +199,20 @@ def test_a_mistake_is_told_with_its_file_line_and_cause(refusal, text, line, mes
     Path("mine.py").write_text(FUNCTIONS)
     said = refusal(text)
     assert said.startswith(f"flow.yaml:{line}: ") and message in said
+
+
+@pytest.mark.parametrize(
+    ("fields", "note"),
+    [
+        ("shell: 'echo ${T}', for_each: {T: [1, 2]}", "${T} is not filled in. For the parameter, write {T}"),
+        ("command: 'echo {{T}}', for_each: {T: [1, 2]}", "{{T}} is not filled in"),
+        ("command: 'echo {T}', for_each: {T: [1.0 1.5]}", "T has the one value '1.0 1.5'"),
+        ("command: 'echo {T}', for_each: {T: [1, 2, 3]}, outputs: out", "so they will not resume"),
+        ("shell: 'T={T}; echo $T', for_each: {T: ['1 2']}, outputs: out", None),
+    ],
+)
+def test_a_likely_slip_in_a_sweep_gets_a_note(loaded, fields, note):
+    assert [note in said for said in loaded(f"tasks:\n  a: {{{fields}}}").notes] == ([True] if note else [])
 
 
 def test_a_file_from_windows_is_read_and_one_that_is_not_utf_8_is_named():

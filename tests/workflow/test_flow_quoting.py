@@ -80,6 +80,11 @@ def test_a_value_in_setup_stays_data_and_args_are_still_the_scripts_own(calls):
         "cat <<EOF | sh\necho {v}\nEOF",
         "bash <<< 'echo {v}'",
         "echo echo {v} | sh",
+        "bash -c \\\n  'echo {v}'",
+        "bash -c -e 'echo {v}'",
+        "bash -c -- 'echo {v}'",
+        "bash -s a <<EOF\necho {v}\nEOF",
+        "\"$BASH\" -c 'echo {v}'",
     ],
 )
 def test_where_bash_would_evaluate_a_value_only_a_plain_one_is_taken(calls, refusal, script):
@@ -92,6 +97,12 @@ def test_where_bash_would_evaluate_a_value_only_a_plain_one_is_taken(calls, refu
 def test_a_command_that_starts_a_shell_takes_only_plain_values_in_its_script(argvs, refusal, command):
     assert argvs(flow(["1.5"], command=command))[0][-1] == "echo 1.5"
     assert "would run it as code" in refusal(flow(["$(touch ran)"], command=command))
+
+
+@pytest.mark.parametrize("kind", ["command", "shell"])
+@pytest.mark.parametrize("line", ["ssh n01 echo {v}", "timeout 5 /usr/bin/ssh n01 echo {v}"])
+def test_ssh_takes_only_plain_values(refusal, kind, line):
+    assert "would run it as code" in refusal(flow(["$(touch ran)"], **{kind: line}))
 
 
 def test_several_values_are_a_word_each(calls, refusal):

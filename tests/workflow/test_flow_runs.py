@@ -213,3 +213,15 @@ def test_the_lammps_sweep_finds_the_known_energy():
     assert len(energy) == 4 and status("run")["tasks"]["done"] == 5
     assert energy["0.85", "0.776"] == pytest.approx(-5.5121, abs=0.03)
     assert energy["0.85", "0.876"] < energy["0.85", "0.776"] < energy["1.50", "0.776"]
+
+
+def test_a_file_that_a_script_spells_with_a_placeholder_counts_for_resume():
+    flow = """
+        tasks:
+          read: {shell: "cat x{n}.dat >>log", for_each: {n: [1, 2]}}
+          set_up: {shell: "echo $A >>log", setup: "source {e}.env", for_each: {e: [a]}}
+    """
+    write({"flow.yaml": flow, "x1.dat": "one\n", "x2.dat": "two\n", "a.env": "export A=old"})
+    assert ran() == ["old", "one", "two"]
+    write({"x1.dat": "first\n", "a.env": "export A=newer"})
+    assert ran() == ["first", "newer"]

@@ -49,11 +49,6 @@ class Inspection:
             if not os.path.exists(path):
                 yield f"its output {stamps.shown(path)} is gone"
         yield self.lacks(outcome.value)
-        if isinstance(exited := outcome.value, Exited):
-            folder = submission.sandbox or template.workdir
-            for stream, named in ((exited.stdout, template.stdout), (exited.stderr, template.stderr)):
-                if (stream if isinstance(stream, str) else None) != (named and os.path.join(folder, named)):
-                    yield "its output went elsewhere"
         if evidence is None:
             return
         for name, then in evidence.programs.items():

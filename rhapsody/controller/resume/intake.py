@@ -89,7 +89,7 @@ class Intake:
             else:
                 verdict = judge.reason_without_result(template, given)
             if type(verdict) is not Outcome:
-                judge.will_write(template, given)
+                judge.will_run(template, given)
             verdicts.append((verdict, offset))
         return verdicts
 
@@ -102,7 +102,7 @@ class Intake:
             ((verdict, offset),) = theirs
             if isinstance(verdict, Outcome):
                 self._recorder.remember(submit.submissions[0].task, 0)
-                self.judge.will_write(submit.template, submit.submissions[0])
+                self.judge.will_run(submit.template, submit.submissions[0])
                 theirs[0] = "a task that it runs together with did not replay", offset
 
     def _carry_out(self, submit: Submit, verdicts: Verdicts) -> Replays:

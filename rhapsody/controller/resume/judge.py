@@ -19,6 +19,8 @@ class Judge:
     def __init__(self, earlier: Earlier, recorder: Recorder, services: Services, place: Place) -> None:
         self._earlier, self._recorder, self._services, self._place = earlier, recorder, services, place
         self._this_run = earlier.runs[-1]
+        self.repeating: set[int] = set()
+        """The tasks that every later run will run again too."""
         self._complaints: dict[bytes, str] = {}
         """What the look at each task's files has found."""
 
@@ -58,17 +60,20 @@ class Judge:
             if template.outputs or template.stdout or template.stderr:
                 for path in writes(template, given):
                     if self._earlier.writers.get(path, given.key) != given.key:
-                        return f"another task has since written {path}"
+                        return self._each_time(given, f"another task has since written {path}")
             if template.runtime != "workers" and not plugins.is_built_in("runtimes", template.runtime):
-                return f"the runtime {template.runtime!r} does not tell which files it used"
-            if (evidence := outcome.evidence) and (
-                doubt := evidence.doubt or self._services.complaint(evidence.services)
-            ):
-                return doubt
+                return self._each_time(given, f"the runtime {template.runtime!r} does not tell which files it used")
+            if evidence := outcome.evidence:
+                if evidence.doubt:
+                    return self._each_time(given, evidence.doubt)
+                return self._services.complaint(evidence.services) or outcome
         return outcome
 
-    def will_write(self, template: Template, given: Submission) -> None:
-        """Then the earlier writer of these paths cannot replay any more."""
+    def will_run(self, template: Template, given: Submission) -> None:
+        repeating = self.repeating
+        if template.resume is False or not template.keyed or not repeating.isdisjoint(given.needs + given.after):
+            repeating.add(given.task)
+        # The earlier writer of these paths cannot replay any more.
         writers = self._earlier.writers
         if writers and (given.sandbox or template.outputs or template.stdout or template.stderr):
             writers |= {path: given.key for path in writes(template, given) if path in writers}
@@ -96,6 +101,10 @@ class Judge:
         outcome = self._recorder.read(offset)
         assert isinstance(outcome, Outcome)
         return outcome
+
+    def _each_time(self, given: Submission, reason: str) -> str:
+        self.repeating.add(given.task)
+        return reason
 
     def _look(self, due: list[tuple[Template, Submission, int]]) -> None:
         inspection = Inspection(self._place)
