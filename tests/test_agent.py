@@ -77,6 +77,7 @@ def test_a_process_that_cannot_be_killed_keeps_its_gpu_only_for_a_while(monkeypa
     async def story():
         async with agent_of_n1() as ask:
             stuck = await ask(run(1, os.getpid))
+            psutil.Process(stuck).suspend()  # or it would leave by itself when the agent hangs up
             for lease in (2, 3):
                 assert await ask(Vacate(("lease", lease), gpu_of("n1"), None)) == Vacated(("lease", lease), "n1")
             assert psutil.Process(stuck).is_running()

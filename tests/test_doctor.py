@@ -54,7 +54,10 @@ def processes():
 
 
 def leftovers():
-    return [*processes(), *Path().rglob("*rhapsody*")]
+    return [
+        *processes(),
+        *(name for _, folders, files in os.walk(".") for name in folders + files if "rhapsody" in name),
+    ]
 
 
 def doctor(*arguments, under=(), **env):
@@ -86,6 +89,12 @@ def test_a_sound_machine_passes_and_its_run_is_left_alone(two_gpus):
     assert "2 ranks of" in seen["mpi"]["summary"] and Path(seen["report"]["mpi"]["path"]).exists()
     assert [node["gpus"] for node in seen["report"]["nodes"]] == [2]
     assert [(path.name, path.read_text()) for path in Path("run").iterdir()] == [("journal", "mine")]
+
+
+def test_a_local_disk_that_is_not_there_gets_a_warning():
+    Path("ours.toml").write_text('version = 1\nlocal_disk = "/$NO_SUCH_VARIABLE"')
+    tasks = doctor(RHAPSODY_SITE=os.path.abspath("ours.toml"))["tasks"]
+    assert tasks["status"] == "warning" and "$NO_SUCH_VARIABLE" in tasks["summary"] + tasks["detail"]
 
 
 def test_each_of_many_faults_is_found_and_hides_no_other(two_gpus):
