@@ -122,7 +122,8 @@ def sbatch(
 
 @app.command()
 def doctor(
-    run_dir: Annotated[Path | None, typer.Option(help="Where your runs will be kept.")] = None,
+    # Typer would look at a Path, and hang with its file system.
+    run_dir: Annotated[str | None, typer.Option(metavar="PATH", help="Where your runs will be kept.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Try what a run needs, in this allocation or on this machine. Exit 1 if something fails."""

@@ -22,7 +22,7 @@ _INDENT = " " * 21
 _WIDTH = 120
 
 
-def run_doctor(run_dir: Path | None, as_json: bool) -> int:
+def run_doctor(run_dir: str | None, as_json: bool) -> int:
     if is_spare_copy():
         return 0
     began = time.monotonic()
