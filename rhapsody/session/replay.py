@@ -10,6 +10,7 @@ from concurrent.futures._base import PENDING
 from contextlib import ExitStack, contextmanager
 from heapq import heappop, heappush
 from itertools import count
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from rhapsody.client.futures import Future
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from rhapsody.session.tracker import SessionTracker
 
 MOST_HELD = 100_000
+_FEW_HELD = 256
+"""Once there were more than the most, their order is lost, and many would only burden the garbage collector."""
 _QUIET_SECONDS = 0.005
 """Callbacks and coroutines get their turn when nothing was submitted for this long."""
 _CALLBACK_SECONDS = 0.05
@@ -36,6 +39,7 @@ class Order:
         self._tracker = tracker
         self._lock = threading.RLock()
         self._held: list[tuple[int, Outcome]] = []
+        self._most_held = MOST_HELD
         self._judged = 0
         """How many of the submitted tasks are known to be held or to run."""
         self._serials = count(_OF_THIS_RUN)
@@ -63,6 +67,7 @@ class Order:
         wait = self._tracker.posted, is_over
         with self._lock:
             self._waits.append(wait)
+            self._most_held = MOST_HELD
             self._release()
         try:
             self._ask_for_verdicts(wait[0])
@@ -112,8 +117,9 @@ class Order:
 
     def _release(self) -> None:
         held = self._held
-        if len(held) > MOST_HELD:
-            self._settle_first(len(held) - MOST_HELD)
+        if len(held) > self._most_held:
+            self._most_held = _FEW_HELD
+            self._settle_first(len(held) - _FEW_HELD)
         for submitted, is_over in self._waits:
             while held and submitted <= self._judged and not is_over():
                 self._settle_first(1)
@@ -130,7 +136,9 @@ class Order:
             self._settle([held[0][1]])
             heappop(held)
         else:
-            self._settle([heappop(held)[1] for _ in range(number)])
+            held.sort(key=itemgetter(0))  # which is a heap too
+            self._settle([outcome for _, outcome in held[:number]])
+            del held[:number]
         if held and held[0][0] >= _OF_THIS_RUN:
             self._settle([heappop(held)[1] for _ in range(len(held))])
 
@@ -167,10 +175,10 @@ class OrderedFuture(TaskFuture):
     """Tells the `Order` of every way in which one can wait."""
 
     source: "SessionTracker"
-    held = False
 
     def __init__(self, source: "SessionTracker") -> None:
-        super().__init__(source)
+        Future.__init__(self, source)
+        self.held = self.replayed = False  # set later, they would cost each future a dict of its own
         self._waiters = waiters = _Waiters()
         waiters.order = source.order
 
