@@ -72,9 +72,10 @@ class Executor:
             outcome.value = result
         outcome.evidence = here._evidence if here else None
         if template.pool or (watch and watch.sighting):
-            outcome.evidence = evidence = outcome.evidence or Evidence()
-            if watch and watch.sighting:
-                evidence.add(watch.sighting.conclude())
+            evidence = watch.sighting.conclude() if watch and watch.sighting else Evidence()
+            if outcome.evidence:
+                evidence.add(outcome.evidence)
+            outcome.evidence = evidence
             if template.pool:
                 evidence.services[template.pool] = b""
         return outcome

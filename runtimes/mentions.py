@@ -23,40 +23,35 @@ _BUILT_IN = frozenset({"echo", "printf", "test", "[", "true", "false", "kill", "
 _is_plain = re.compile(r"[\w.+][\w.+-]*").fullmatch
 
 
-class Mentions(NamedTuple):
+class Command(NamedTuple):
     arguments: list[bytes]
-    """What may be files among the command's own arguments."""
-    words: list[bytes]
-    """The same in its shell line, but for those that it redirects to."""
+    """What may be files among its own arguments."""
     programs: list[bytes]
     """The names that it takes from PATH."""
+    line: str
+    """The script, if it starts a shell."""
 
 
-def of_command(command: tuple[str, ...], env: Env, arguments: Iterable[object]) -> Mentions:
-    """`arguments` extend the command."""
-    fixed, line = _read_command(command)
-    if not line:
-        return fixed
-    given = (str(argument) if isinstance(argument, str | int | float | os.PathLike) else "" for argument in arguments)
-    inner = of_line(line, env, (*command[4:], *given) if "$" in line else ())
-    return Mentions(fixed.arguments, inner.words, fixed.programs + inner.programs)
-
-
-@lru_cache(maxsize=64)
-def _read_command(command: tuple[str, ...]) -> tuple[Mentions, str]:
+def read_command(command: tuple[str, ...]) -> Command:
     if not command:
-        return Mentions([], [], []), ""
+        return Command([], [], "")
     program, *arguments = command
     line, name = "", os.path.basename(program)
     programs = [word for word in arguments if _is_plain(word)] if name in _WRAPPERS else []
     if name in _SHELLS and arguments[1:] and re.fullmatch(r"-[a-z]*c[a-z]*", arguments[0]):
         line, arguments = arguments[1], arguments[3:]
-    (arguments if os.sep in program else programs).append(program)
-    return Mentions(list(stamps.names_in(arguments)), [], list(map(os.fsencode, programs))), line
+    programs += [] if os.sep in program else [program]
+    return Command(list(stamps.names_in(arguments)), list(map(os.fsencode, programs)), line)
+
+
+def of_line(line: str, env: Env, arguments: Iterable[object] = ()) -> tuple[list[bytes], list[bytes]]:
+    """A shell line's words, but for the files that it redirects to, and the names that it takes from PATH."""
+    given = (str(argument) if isinstance(argument, str | int | float | os.PathLike) else "" for argument in arguments)
+    return _read_line(line, env, tuple(given) if "$" in line else ())
 
 
 @lru_cache(maxsize=64)
-def of_line(line: str, env: Env, arguments: tuple[str, ...] = ()) -> Mentions:
+def _read_line(line: str, env: Env, arguments: tuple[str, ...]) -> tuple[list[bytes], list[bytes]]:
     """Variables are filled in as far as the line, its arguments and the environment tell them."""
     variables, positional = {"PWD": "."} | dict(env), list(arguments)
 
@@ -88,7 +83,7 @@ def of_line(line: str, env: Env, arguments: tuple[str, ...] = ()) -> Mentions:
             starts, wrapped = False, wrapped or (starts and token in _WRAPPERS)
         before = typed
     words += [os.path.join(folder, word) for folder in folders for word in words]
-    return Mentions([], list(stamps.names_in(words)), list(dict.fromkeys(programs)))
+    return list(stamps.names_in(words)), list(dict.fromkeys(programs))
 
 
 def _substituted(token: str) -> list[str]:

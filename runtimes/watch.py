@@ -6,7 +6,7 @@ from rhapsody.client.stamps import NAMELESS
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.tasks import Attempt, Template
 from rhapsody.runtimes.begun import Begun
-from rhapsody.runtimes.witness import Sighting, sight
+from rhapsody.runtimes.witness import Sighting, witness_of
 
 
 class Watch:
@@ -23,7 +23,7 @@ class Watch:
         declares = template.command or template.inputs or template.setup or template.stage or template.container
         if self.sighting or not (self._begun or declares or kwargs or not NAMELESS.issuperset(map(type, args))):
             return
-        sighting = sight(template, self._attempt, (*args, *kwargs.values()), self._place)
+        sighting = witness_of(template, self._attempt.sandbox, self._place).sight((*args, *kwargs.values()))
         if self._begun:
             self._begun.keep(sighting)
         if sighting.evidence.files:

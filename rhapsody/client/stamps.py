@@ -55,12 +55,25 @@ def of_files(names: Iterable[bytes], folder: bytes) -> dict[bytes, Stamp]:
     names = set(names)
     stamps = {}
     for name in names if len(names) <= _MANY else _listed(names, folder):
-        path = os.path.join(folder, name)
-        with suppress(OSError, ValueError):
-            found = os.stat(path)
-            if stat.S_ISREG(found.st_mode) and not path.startswith(_OF_THE_KERNEL):
-                stamps[path if b".." in path else os.path.normpath(path)] = found.st_size, found.st_mtime_ns
+        if found := of_file(os.path.join(folder, name)):
+            stamps[resolved(name, folder)] = found
     return stamps
+
+
+def of_file(path: bytes) -> Stamp | None:
+    """None for all but a regular file."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    is_file = stat.S_ISREG(found.st_mode) and not path.startswith(_OF_THE_KERNEL)
+    return (found.st_size, found.st_mtime_ns) if is_file else None
+
+
+def resolved(name: bytes, folder: bytes) -> bytes:
+    """`..` stays, since it may follow a link."""
+    path = os.path.join(folder, name)
+    return path if b".." in path else os.path.normpath(path)
 
 
 def _listed(names: set[bytes], folder: bytes) -> Iterator[bytes]:

@@ -49,7 +49,7 @@ class Dossiers:
     def settled(self, outcomes: list[Outcome]) -> None:
         involved = self._views or self._of_children or self._parent_of or self.tried
         for outcome in outcomes:
-            if involved or outcome.evidence:
+            if involved or ((evidence := outcome.evidence) and (evidence.left or evidence.services)):
                 self._complete(outcome)
 
     def replayed(self, outcomes: list[Outcome]) -> None:
