@@ -16,7 +16,7 @@ _READING = rf"{_OPTIONS}(?:\s+-s\b[^|<>]*)?"
 RUNS_ITS_ARGUMENT = re.compile(rf"{_SHELL}{_OPTIONS}\s+-[a-z]*c[a-z]*{_OPTIONS}\s+")
 RUNS_REMOTELY = re.compile(r"(?:^|[\s/])ssh\s")
 _LEADING = r"if|elif|then|else|while|until|do|time|command|builtin|exec|!|\{|\w+=\S*"
-_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|(?:declare|local) +-\w*i)\s")
+_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|ssh|(?:declare|local) +-\w*i)\s")
 _PIPELINE = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[<>]&|\|(?!\|)\s*|[^\n;&|])*""", re.DOTALL)
 _FEEDS_A_SHELL = re.compile(rf"{_SHELL}{_READING}\s*<<|\|\s*(?:\S*/)?{_SHELL_NAME}{_READING}\s*(?:$|[|>)])")
 _COMPARES_NUMBERS = re.compile(r"\s-(?:eq|ne|lt|le|gt|ge|v)\s")

@@ -105,6 +105,10 @@ def test_ssh_takes_only_plain_values(refusal, kind, line):
     assert "would run it as code" in refusal(flow(["$(touch ran)"], **{kind: line}))
 
 
+def test_so_does_ssh_behind_a_quoted_assignment(refusal):
+    assert "would run it as code" in refusal(flow(["$(touch ran)"], shell='LANG="C" ssh n01 echo {v}'))
+
+
 def test_several_values_are_a_word_each(calls, refusal):
     text = (
         "tasks:\n  md: {command: ls, workdir: '/{v}', for_each: {v: [a b, '*']}}\n  then:\n    after: md\n    shell: "
