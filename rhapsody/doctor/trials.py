@@ -54,6 +54,13 @@ def _filling(nodes: Iterable[Node]) -> list[int]:
     return sorted((cores for node in nodes for cores in (node.cores - 1, 1) if cores), reverse=True)
 
 
+def _one_for_each_node(session: Session, **fields: Any) -> list[Task]:
+    """Each takes all of a node's cores."""
+    sizes = sorted((node.cores for node in session.allocation.nodes), reverse=True)
+    tasks = {cores: Task(cores=cores, **fields) for cores in set(sizes)}
+    return [tasks[cores] for cores in sizes]
+
+
 def check_tasks(session: Session, budget: Budget) -> Iterator[Finding]:
     nodes = session.allocation.nodes
     sizes = _filling(nodes)
@@ -89,10 +96,9 @@ def check_tasks(session: Session, budget: Budget) -> Iterator[Finding]:
 
 def _check_local_disks(session: Session, budget: Budget) -> list[Finding]:
     """Only a warning, since a run that stages nothing needs none."""
-    sizes = sorted((node.cores for node in session.allocation.nodes), reverse=True)
-    tasks = {cores: Task(command="true", cores=cores, stage=[errands.__file__]) for cores in set(sizes)}
+    tasks = _one_for_each_node(session, command="true", stage=[errands.__file__])
     try:
-        together(session, [(tasks[cores],) for cores in sizes], budget.share(0.15))
+        together(session, [(task,) for task in tasks], budget.share(0.15))
     except Exception as error:
         fix = "Set local_disk in your site's profile, or else TMPDIR, to a folder that each node has"
         finding = failure("tasks", "stage does not work", error, fix)
@@ -113,9 +119,7 @@ def check_ray(session: Session, budget: Budget) -> Iterator[Finding]:
         finding.detail = finding.detail or log_tail(session.run_dir)
         yield finding
         return
-    sizes = sorted((node.cores for node in session.allocation.nodes), reverse=True)
-    tasks = {cores: Task(function=errands.call, cores=cores) for cores in set(sizes)}
-    calls = [(tasks[cores], service, patience.share(0.7)) for cores in sizes]
+    calls = [(task, service, patience.share(0.7)) for task in _one_for_each_node(session, function=errands.call)]
     try:
         answers = dict(together(session, calls, patience.share(1)))
     except Exception as error:

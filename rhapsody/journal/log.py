@@ -135,11 +135,8 @@ class JournalWriter:
 
     def append(self, record: Record) -> int:
         """Returns the record's offset."""
-        body = _encode(record)
-        buffer = self._buffer
-        offset = self._written + len(buffer)
-        buffer += _HEADER.pack(len(body), len(body) ^ _ONES, crc32(body))
-        buffer += body
+        offset = self._written + len(self._buffer)
+        self._buffer += _framed(record)
         return offset
 
     def commit(self) -> None:

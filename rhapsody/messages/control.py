@@ -101,7 +101,6 @@ class Judged(Question):
 class FindAnswer(Question):
     """The result is what an earlier run was answered, if that holds. The answer is what the services are now."""
 
-    service: str
     key: bytes
 
 

@@ -32,10 +32,9 @@ def _folders(template: Template, place: Place) -> list[bytes]:
     key = template.setup, template.env, template.stage, template.workdir
     if (folders := _paths.get(key)) is None:
         if template.setup:
-            from rhapsody.node import setup, stage
+            from rhapsody.node import setup
 
-            given = (*template.env, *stage.staged(template.stage, template.workdir, place).items())
-            env = setup.evaluate(template.setup, given, template.workdir, place)
+            env = setup.evaluate(template.setup, template.env, template.workdir, place, stage=template.stage)
         else:
             env = enforce.run_environment(place) | dict(template.env)
         if len(_paths) >= _MOST_KEPT:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count, groupby
 from operator import itemgetter
 from typing import Any, Protocol
@@ -151,20 +152,20 @@ class Caller:
             self._refuse(call, ENDED_WITH_THE_RUN)
 
     def _look_up(self, call: int, future: CallFuture) -> None:
-        def on_reply(reply: Reply) -> None:
-            if reply.results:
-                future.input = b""
-                future.succeed(reply.results[0])
-                self.pending.pop(call, None)
-            elif reply.failure:
-                self._refuse(call, reply.failure)
-            else:
-                future.services = reply.answer
-                self._send(call, future)
-
         if future.content and self._session:
-            self._session.link.ask_then(FindAnswer(0, future.target[0], future.content), on_reply)
+            self._session.link.ask_then(FindAnswer(0, future.content), partial(self._on_looked_up, call, future))
         else:
+            self._send(call, future)
+
+    def _on_looked_up(self, call: int, future: CallFuture, reply: Reply) -> None:
+        if reply.results:
+            future.input = b""
+            future.succeed(reply.results[0])
+            self.pending.pop(call, None)
+        elif reply.failure:
+            self._refuse(call, reply.failure)
+        else:
+            future.services = reply.answer
             self._send(call, future)
 
     def _record(self, future: CallFuture, answer: Blob) -> None:

@@ -49,7 +49,6 @@ class SessionTracker(Tracker):
         self._stalls: list[int] = []
         self._idleness: Idleness | None = None
         self._process = process
-        self._on_settled = self.settle
         self._welcome: control.Welcome | None = None
         self._answered = threading.Event()
         self.link = Link(process.socket, self._on_message, self._on_close, pack, lambda: len(self.pending) < 2)
@@ -103,12 +102,13 @@ class SessionTracker(Tracker):
         from rhapsody.session.replay import Order, OrderedFuture
 
         self.resumes, self.order, self._future_type = True, Order(self), OrderedFuture
-        self._on_settled = self.order.on_settled
 
     def _on_message(self, message: Message) -> None:
         match message:
+            case Settled() if self.resumes:
+                self.order.on_settled(message.outcomes)
             case Settled():
-                self._on_settled(message.outcomes)
+                self.settle(message.outcomes)
             case Replays():
                 self.note_replays(message)
                 self.order.on_replays(message)

@@ -31,10 +31,7 @@ def is_up(scratch: str, flag: str) -> bool:
 
 
 def job_signal(scratch: str) -> str | None:
-    """Asked after every command."""
-    if os.access(f"{scratch}/{SIGNALLED}SIGTERM", os.F_OK):
-        return "SIGTERM"
-    return "SIGUSR1" if os.access(f"{scratch}/{SIGNALLED}SIGUSR1", os.F_OK) else None
+    return next((name for name in ("SIGTERM", "SIGUSR1") if is_up(scratch, SIGNALLED + name)), None)
 
 
 def heeding(scratch: str) -> list[int]:

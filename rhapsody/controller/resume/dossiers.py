@@ -43,8 +43,7 @@ class Dossiers:
                 family.doubt = f"its child {template.name!r} has resume=False"
             for given in submit.submissions:
                 self._parent_of[given.task] = parent, _path_of(template) == _path_of(theirs)
-                if given.sandbox or template.outputs or template.stdout or template.stderr:
-                    family.outputs += map(os.fsencode, writes(template, given))
+                family.outputs += map(os.fsencode, writes(template, given))
 
     def settled(self, outcomes: list[Outcome]) -> None:
         involved = self._views or self._of_children or self._parent_of or self.tried

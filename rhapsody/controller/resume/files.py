@@ -12,8 +12,14 @@ from rhapsody.messages.values import ByRank, Exited, Stored, Value
 from rhapsody.node.search_path import locate
 
 
+def may_write(template: Template, submission: Submission) -> bool:
+    return bool(submission.sandbox or template.outputs or template.stdout or template.stderr)
+
+
 def writes(template: Template, submission: Submission) -> list[str]:
     """What a task leaves for its dependents and its script."""
+    if not may_write(template, submission):
+        return []
     sandbox = submission.sandbox
     named = filter(None, (*template.outputs, template.stdout, template.stderr))
     paths = [os.path.normpath(os.path.join(sandbox or template.workdir, path)) for path in named]

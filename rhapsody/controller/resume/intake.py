@@ -132,10 +132,9 @@ class Intake:
 
     def _record(self, submit: Submit, reasons: dict[int, str]) -> None:
         template, written = submit.template, {}
-        named = template.outputs or template.stdout or template.stderr
         for given in submit.submissions:
             if given.lineage:
                 self.judge.set_basis(template, given, given.lineage)
-            if named or given.sandbox:
-                written[given.task] = writes(template, given)
+            if paths := writes(template, given):
+                written[given.task] = paths
         self._recorder.submitted(submit, written, reasons)

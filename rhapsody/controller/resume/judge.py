@@ -5,7 +5,7 @@ from functools import partial
 
 from rhapsody import plugins
 from rhapsody.controller.recorder import Recorder
-from rhapsody.controller.resume.files import Inspection, writes
+from rhapsody.controller.resume.files import Inspection, may_write, writes
 from rhapsody.controller.resume.gate import Look
 from rhapsody.controller.resume.services import Services
 from rhapsody.journal.earlier import Earlier
@@ -31,11 +31,10 @@ class Judge:
         due = []
         for submit in _submits(messages):
             template = submit.template
-            named = template.outputs or template.stdout or template.stderr
             due += [
                 (template, given, results[given.key])
                 for given in submit.submissions
-                if (named or given.sandbox or given.key in with_files) and given.key in results
+                if (may_write(template, given) or given.key in with_files) and given.key in results
             ]
         return partial(self._look, due) if due else None
 
@@ -57,10 +56,9 @@ class Judge:
             return complaint
         outcome = self.outcome_at(offset)
         if template.resume is None:
-            if template.outputs or template.stdout or template.stderr:
-                for path in writes(template, given):
-                    if self._earlier.writers.get(path, given.key) != given.key:
-                        return self._each_time(given, f"another task has since written {path}")
+            for path in writes(template, given):
+                if self._earlier.writers.get(path, given.key) != given.key:
+                    return self._each_time(given, f"another task has since written {path}")
             if template.runtime != "workers" and not plugins.is_built_in("runtimes", template.runtime):
                 return self._each_time(given, f"the runtime {template.runtime!r} does not tell which files it used")
             if evidence := outcome.evidence:
@@ -74,8 +72,7 @@ class Judge:
         if template.resume is False or not template.keyed or not repeating.isdisjoint(given.needs + given.after):
             repeating.add(given.task)
         # The earlier writer of these paths cannot replay any more.
-        writers = self._earlier.writers
-        if writers and (given.sandbox or template.outputs or template.stdout or template.stderr):
+        if writers := self._earlier.writers:
             writers |= {path: given.key for path in writes(template, given) if path in writers}
 
     def reason_without_result(self, template: Template, given: Submission) -> str:
