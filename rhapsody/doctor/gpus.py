@@ -7,7 +7,7 @@ from rhapsody.doctor import driver
 from rhapsody.doctor.errands import View, view
 from rhapsody.doctor.findings import Finding, brief, failure, per_cause
 from rhapsody.doctor.patience import Budget
-from rhapsody.doctor.trials import NODE_FIX, together
+from rhapsody.doctor.trials import NODE_FIX, one_for_each_node, together
 from rhapsody.node.enforce import GPU_MASKS
 from rhapsody.node.gpus import CUDA
 from rhapsody.session.session import Session
@@ -33,11 +33,10 @@ def check_gpus(session: Session, slurm_gpus: Mapping[str, int] | None, budget: B
         yield from findings or [_without_gpus(slurm_gpus is not None, patience)]
         return
     holders = sum(min(node.gpus, node.cores) for node in nodes)
-    sizes = sorted((node.cores for node in nodes), reverse=True)
-    task, whole = Task(function=view, gpus=1), {cores: Task(function=view, cores=cores) for cores in set(sizes)}
+    task, whole = Task(function=view, gpus=1), one_for_each_node(session, function=view)
     try:
         views = together(session, [(task, patience.share(0.45))] * holders, patience.share(0.7))
-        blind = together(session, [(whole[cores], patience.share(0.6)) for cores in sizes], patience.share(1))
+        blind = together(session, [(filler, patience.share(0.6)) for filler in whole], patience.share(1))
     except Exception as error:
         yield from [*findings, failure("gpus", "a task on each GPU did not run", error, NODE_FIX)]
         return

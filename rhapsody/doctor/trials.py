@@ -54,7 +54,7 @@ def _filling(nodes: Iterable[Node]) -> list[int]:
     return sorted((cores for node in nodes for cores in (node.cores - 1, 1) if cores), reverse=True)
 
 
-def _one_for_each_node(session: Session, **fields: Any) -> list[Task]:
+def one_for_each_node(session: Session, **fields: Any) -> list[Task]:
     """Each takes all of a node's cores."""
     sizes = sorted((node.cores for node in session.allocation.nodes), reverse=True)
     tasks = {cores: Task(cores=cores, **fields) for cores in set(sizes)}
@@ -96,7 +96,7 @@ def check_tasks(session: Session, budget: Budget) -> Iterator[Finding]:
 
 def _check_local_disks(session: Session, budget: Budget) -> list[Finding]:
     """Only a warning, since a run that stages nothing needs none."""
-    tasks = _one_for_each_node(session, command="true", stage=[errands.__file__])
+    tasks = one_for_each_node(session, command="true", stage=[errands.__file__])
     try:
         together(session, [(task,) for task in tasks], budget.share(0.15))
     except Exception as error:
@@ -119,7 +119,7 @@ def check_ray(session: Session, budget: Budget) -> Iterator[Finding]:
         finding.detail = finding.detail or log_tail(session.run_dir)
         yield finding
         return
-    calls = [(task, service, patience.share(0.7)) for task in _one_for_each_node(session, function=errands.call)]
+    calls = [(task, service, patience.share(0.7)) for task in one_for_each_node(session, function=errands.call)]
     try:
         answers = dict(together(session, calls, patience.share(1)))
     except Exception as error:
