@@ -15,8 +15,9 @@ _OPTIONS = r"(?:\s+(?:-[a-z]*[oO]\s+\w+|-[\w-]+))*"
 _READING = rf"{_OPTIONS}(?:\s+-s\b[^|<>]*)?"
 RUNS_ITS_ARGUMENT = re.compile(rf"{_SHELL}{_OPTIONS}\s+-[a-z]*c[a-z]*{_OPTIONS}\s+")
 RUNS_REMOTELY = re.compile(r"(?:^|[\s/])ssh\s")
+_QUOTED = re.compile(r"""\\['"\\]|\$'(?:\\.|[^'\\])*'|'[^']*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
 _LEADING = r"if|elif|then|else|while|until|do|time|command|builtin|exec|!|\{|\w+=\S*"
-_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|ssh|(?:declare|local) +-\w*i)\s")
+_EVALUATES = re.compile(rf"\s*(?:(?:{_LEADING})\s+)*(?:eval|let|trap|(?:declare|local) +-\w*i)\s")
 _PIPELINE = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[<>]&|\|(?!\|)\s*|[^\n;&|])*""", re.DOTALL)
 _FEEDS_A_SHELL = re.compile(rf"{_SHELL}{_READING}\s*<<|\|\s*(?:\S*/)?{_SHELL_NAME}{_READING}\s*(?:$|[|>)])")
 _COMPARES_NUMBERS = re.compile(r"\s-(?:eq|ne|lt|le|gt|ge|v)\s")
@@ -184,7 +185,7 @@ class _Scanner:
 def _demand_of(command: str, test: str) -> Demand:
     """Of a value that follows the start of a `command`, perhaps inside `[[ test ]]`."""
     command = command.replace("\\\n", " ")
-    if RUNS_REMOTELY.search(re.split("['\"]", command)[0]):
+    if RUNS_REMOTELY.search(_QUOTED.sub("_", command)):
         return "plain"
     if _EVALUATES.match(command) or _COMPARES_NUMBERS.search(test) or re.search(r"\w\[[^\]\s]*$", command[-80:]):
         return "plain"

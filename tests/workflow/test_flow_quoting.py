@@ -105,8 +105,16 @@ def test_ssh_takes_only_plain_values(refusal, kind, line):
     assert "would run it as code" in refusal(flow(["$(touch ran)"], **{kind: line}))
 
 
-def test_so_does_ssh_behind_a_quoted_assignment(refusal):
-    assert "would run it as code" in refusal(flow(["$(touch ran)"], shell='LANG="C" ssh n01 echo {v}'))
+@pytest.mark.parametrize(
+    "start", ['LANG="C" ', "LANG='C' /usr/bin/", 'timeout "5" ', '"$HOME"/bin/', r"A=\" ", r"A=$'\'' ", """A="'" """]
+)
+def test_so_does_ssh_behind_quotes(refusal, start):
+    assert "would run it as code" in refusal(flow(["$(touch ran)"], shell=start + "ssh n01 echo {v}"))
+
+
+@pytest.mark.parametrize("line", ['echo "use ssh " {v}', 'echo "use ssh {v}"', "echo 'a' 'use ssh {v}'"])
+def test_ssh_in_quotes_is_only_text(calls, line):
+    assert len(calls(flow(["$(touch ran)"], shell=line))) == 1
 
 
 def test_several_values_are_a_word_each(calls, refusal):
