@@ -1,6 +1,7 @@
 """Policies read a view and return decisions. Rhapsody loads them by name, and users pass them to `Session`."""
 
+from rhapsody.policies.autoscale import Autoscale
 from rhapsody.policies.backfill import Backfill
 from rhapsody.policies.fair_share import FairShare
 
-__all__ = ["Backfill", "FairShare"]
+__all__ = ["Autoscale", "Backfill", "FairShare"]

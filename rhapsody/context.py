@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rhapsody.messages.evidence import Evidence
     from rhapsody.serving.handle import ServiceHandle
     from rhapsody.specs.task import Task
+    from rhapsody.store.client import Store
     from rhapsody.submitting.task_future import TaskFuture
 
 _becoming_parent = threading.Lock()
@@ -72,6 +73,13 @@ class Context:
         uses.note(name)
         return ServiceHandle(Caller.of(self._place), (name, 0))
 
+    @property
+    def store(self) -> "Store":
+        """The run's values in memory."""
+        from rhapsody.store.client import Store
+
+        return Store(self._place)
+
     def submit(self, task: "Task | Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "TaskFuture":
         """Runs a child task, as `Session.submit` would. While this task waits for it, its cores are lent."""
         if not self._task:
@@ -122,7 +130,16 @@ def _evidence_of_task() -> "Evidence | None":
     return evidence
 
 
-uses.of_running_task = _evidence_of_task
+def _begin_wait() -> tuple[int, int]:
+    current = Context.of_thread.get() or Context.current
+    if current is None or current._forked:
+        return 0, 0
+    if current._parent:
+        current._parent.lend_when_idle()  # a child may be what puts the key
+    return current._task, current.rank
+
+
+uses.of_running_task, uses.begin_wait = _evidence_of_task, _begin_wait
 os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
 
 

@@ -12,14 +12,16 @@ from rhapsody.client.argv import as_argument, missing_executable
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place, Slot
 from rhapsody.messages.surroundings import Surroundings, surroundings_of
-from rhapsody.messages.tasks import Run
+from rhapsody.messages.tasks import Attempt, Run
 from rhapsody.messages.values import Exited, Failure
 from rhapsody.node.enforce import slot_variables
 from rhapsody.runtimes.leftovers import end_leftovers
+from rhapsody.wire import addresses, tokens
 
 if TYPE_CHECKING:
     from rhapsody.node.preparation import Preparation
 
+_TOKEN = tokens.VARIABLE.encode()
 _inherited = dict(os.environ)
 _preparations: dict[tuple[Surroundings, str], "Preparation"] = {}
 # Python ignores two signals of its own accord. Naming the others too saves the child a system call for each.
@@ -31,13 +33,15 @@ _DEFAULT_SIGNALS = [
 ]
 
 
-def run_command(run: Run, args: Sequence[object], place: Place) -> Exited | Failure:
+def run_command(run: Run, attempt: Attempt, args: Sequence[object], place: Place) -> Exited | Failure:
     template, folder = run.template, os.getcwd()
-    env, encoded = _environment(folder, run.grant[0], template.env)
+    here = addresses.read(place.scratch)
+    env, encoded = _environment(folder, run.grant[0], template.env, here)
     try:
         argv = [*template.command, *map(as_argument, args)]
         if preparation := (wanted := surroundings_of(template)) and _prepared(wanted, argv[0], place):
             env = preparation.apply(env)
+            env |= here.added_to(env)
         is_wrapped = template.shape.ranks or (preparation and preparation.wrapper)
         if is_wrapped and not template.container and (missing := missing_executable(argv[0], env.get("PATH"), folder)):
             return missing
@@ -49,6 +53,7 @@ def run_command(run: Run, args: Sequence[object], place: Place) -> Exited | Fail
         elif preparation:
             argv, env = preparation.command(argv, env, folder, run.grant[0].gpu_mask if run.grant[0].gpus else "")
             encoded = _encode(env)
+        encoded = {**encoded, _TOKEN: tokens.mint(here.secret, attempt.task).encode()}
         # A group of its own, so that a script's `kill 0` spares the worker.
         pid = os.posix_spawn(_find(argv[0], env), argv, encoded, setpgroup=0, setsigdef=_DEFAULT_SIGNALS)
     except RhapsodyError as error:
@@ -71,9 +76,10 @@ def _prepared(wanted: Surroundings, program: str, place: Place) -> "Preparation"
 
 @lru_cache(maxsize=1)
 def _environment(
-    folder: str, slot: Slot, given: tuple[tuple[str, str], ...]
+    folder: str, slot: Slot, given: tuple[tuple[str, str], ...], here: addresses.Addresses
 ) -> tuple[Mapping[str, str], Mapping[bytes, bytes]]:
     env = _inherited | {"PWD": folder} | slot_variables(slot, given)
+    env |= here.added_to(env)
     return env, _encode(env)
 
 

@@ -16,7 +16,7 @@ from rhapsody.context import Context, context
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Grant, Place
 from rhapsody.messages.control import Aborted
-from rhapsody.messages.evidence import Evidence
+from rhapsody.messages.evidence import SOME_FUNCTION, Evidence
 from rhapsody.messages.tasks import Attempt, Outcome, Run
 from rhapsody.messages.values import STOPPED, STOPPED_ITSELF, Failure, Value
 from rhapsody.node import enforce
@@ -25,6 +25,7 @@ from rhapsody.runtimes.job_signals import JobSignals
 from rhapsody.runtimes.leftovers import end_leftovers
 from rhapsody.runtimes.streams import Streams
 from rhapsody.runtimes.watch import Watch
+from rhapsody.wire import addresses
 from rhapsody.wire.aside import tell_controller
 
 _HOLDS_NO_ARGUMENTS = frozenset({NoneType, FunctionType, BuiltinFunctionType})
@@ -36,6 +37,7 @@ class Executor:
         self._restorer = Restorer(place.run_dir)
         self._cpus: set[int] = set()
         self._grant: Grant = ()
+        self._addresses: addresses.Addresses | None = None
         self._streams = Streams()
         self._variables = enforce.Variables()
         self.job_signals = JobSignals(place.scratch)
@@ -52,6 +54,8 @@ class Executor:
         result: Value | Failure
         watch = here = None
         try:
+            if run.grant is not self._grant:
+                self._learn_addresses()
             self._move_to(run.grant)
             here = context()
             here._key = attempt.key
@@ -88,6 +92,11 @@ class Executor:
         if os.sched_getaffinity(0) != self._cpus:
             enforce.pin(self._cpus)
         self._variables.restore()
+
+    def _learn_addresses(self) -> None:
+        if (here := addresses.read(self._place.scratch)) is not self._addresses:
+            self._addresses = here
+            enforce.adopt_addresses(here, SOME_FUNCTION)
 
     def _end_leftovers(self) -> None:
         end_leftovers(spare_idle=True)
@@ -154,5 +163,5 @@ class Executor:
         else:
             from rhapsody.runtimes.commands import run_command
 
-            result = run_command(run, args, self._place)
+            result = run_command(run, attempt, args, self._place)
         return STOPPED if self.job_signals.reached_command(run.template, result) else result

@@ -5,7 +5,6 @@ import os
 import socket
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import psutil
 from msgspec import json
@@ -26,13 +25,14 @@ from rhapsody.messages.services import (
 )
 from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.values import Failure
-from rhapsody.node import family, loop
+from rhapsody.node import family
 from rhapsody.node.child import Child, python
 from rhapsody.node.enforce import slot_variables
 from rhapsody.node.preparation import as_failure, in_background, mask_of, prepare
 from rhapsody.runtimes.runner import START_SECONDS
 from rhapsody.serving.replica import DRAIN_SECONDS
 from rhapsody.wire import sockets
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel, Listener
 
 _RAY_TRIES = 4
@@ -53,7 +53,7 @@ class RayReplica:
         self._exited = asyncio.Event()
         self._arguments = [json.encode(host.place).decode(), str(start.replica)]
         wanted = surroundings_of(start.plan)
-        self._launching = loop.spawn(self._launch_in(wanted) if wanted else self._launch())
+        self._launching = spawn(self._launch_in(wanted) if wanted else self._launch())
 
     def apply(self, apply: Apply) -> None:
         if self._replica:
@@ -69,7 +69,7 @@ class RayReplica:
 
     async def _launch_in(self, wanted: Surroundings) -> None:
         """An actor is born in Ray's own Python, too late for a library path and outside any container."""
-        place, slot = self._host.place, self._start.slot
+        place, slot = self._host.place, self._start.grant[0]
         preparation = await in_background(lambda: prepare(wanted, place))
         if isinstance(preparation, Failure):
             self._end(preparation)
@@ -95,7 +95,7 @@ class RayReplica:
         """Ray may have died a moment ago, which is not the model's fault. The agent then starts it again."""
         place = self._host.place
         self._end_in(START_SECONDS, Failure("timeout", f"got no process from Ray within {START_SECONDS} s"))
-        env = slot_variables(self._start.slot, self._start.plan.env)
+        env = slot_variables(self._start.grant[0], self._start.plan.env)
         cause = "Ray's process for it ended at once"
         for _ in range(_RAY_TRIES):
             try:
@@ -112,7 +112,7 @@ class RayReplica:
                 self._on_death(self._replica)
                 return
             await asyncio.sleep(_RAY_PAUSE_SECONDS)
-        self._end(Failure("launch", f"could not start: {cause}", _tail(segments.run_log(place.run_dir))))
+        self._end(Failure("launch", f"could not start: {cause}", segments.end_of_log(segments.run_log(place.run_dir))))
 
     def _accept(self, sock: socket.socket) -> None:
         self._listener.close()
@@ -154,7 +154,7 @@ class RayReplica:
             self._cancel_timer()
             self._launching.cancel()
             self._listener.close()
-            loop.spawn(self._clear_away(failure))
+            spawn(self._clear_away(failure))
 
     async def _clear_away(self, failure: Failure) -> None:
         # Ray collects the process, not we, so by now its id may be another's.
@@ -166,14 +166,9 @@ class RayReplica:
         for channel in filter(None, (self._ray, self._replica)):
             channel.close()
         sockets.remove(self._host.place, sockets.replica_socket(self._start.replica))
-        failure.detail = failure.detail or _tail(self._log)
+        failure.detail = failure.detail or segments.end_of_log(self._log)
         self._host.tell(ReplicaGone(self._start.replica, failure))
 
 
 def _set(event: asyncio.Event, _: Channel) -> None:
     event.set()
-
-
-def _tail(log: Path) -> str:
-    lines = segments.last_lines(segments.tail(log))
-    return lines and f"The end of {log}:\n{lines}"

@@ -13,12 +13,13 @@ from rhapsody.client.snapshot import Restorer
 from rhapsody.context import Context
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
+from rhapsody.messages.evidence import NO_TASK
 from rhapsody.messages.services import ReplicaGone, ReplicaLoaded, ReplicaUp, StartReplica
 from rhapsody.messages.surroundings import surroundings_of
 from rhapsody.messages.values import Failure
 from rhapsody.node import enforce
 from rhapsody.serving.replica import ReplicaLoop
-from rhapsody.wire import sockets
+from rhapsody.wire import addresses, sockets
 from rhapsody.wire.connection import Connection
 
 
@@ -56,10 +57,11 @@ def _settle_in(start: StartReplica, place: Place) -> None:
     faulthandler.enable()
     with suppress(PermissionError):  # it leads a group already, and is then found by descent
         os.setsid()
-    if start.slot.cpus:
-        enforce.pin(start.slot.cpus)
+    if start.grant[0].cpus:
+        enforce.pin(start.grant[0].cpus)
     if not surroundings_of(start.plan):  # or it was started with them, and setup may have added to `env`
-        os.environ.update(enforce.slot_variables(start.slot, start.plan.env))
+        os.environ.update(enforce.slot_variables(start.grant[0], start.plan.env))
+    enforce.adopt_addresses(addresses.read(place.scratch), NO_TASK)
     os.chdir(start.plan.workdir)
     del sys.argv[1:]
     Context.current = Context(place, attempt=1)

@@ -33,7 +33,7 @@ def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: P
     if match := newest_match(plan, folder, attempt.since):
         args = [*args, *(word.replace("{file}", match) for word in plan.args)]
     if not plan.can_be_told:
-        return run_command(run, args, place)
+        return run_command(run, attempt, args, place)
     if template.shape.ranks:
         order = (rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
         run = replace(run, template=replace(template, env=(*template.env, order)))
@@ -41,7 +41,7 @@ def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: P
     stopper.start()
     try:
         with _deaf_to_the_warning() if plan.signal != signal.SIGUSR1 else nullcontext():
-            result = run_command(run, args, place)
+            result = run_command(run, attempt, args, place)
     finally:
         stopper.ended.set()
         stopper.join()

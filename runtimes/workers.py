@@ -10,12 +10,12 @@ from msgspec import json
 from rhapsody.messages.plugins import Host
 from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.tasks import Outcome, Ready, Run
-from rhapsody.node import loop
 from rhapsody.node.child import python
 from rhapsody.node.enforce import slot_variables
 from rhapsody.runtimes.output import Capture
 from rhapsody.runtimes.preparing import PreparingRunner
 from rhapsody.runtimes.runner import gather_seconds
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
 
 
@@ -36,7 +36,7 @@ class CommandWorker(PreparingRunner):
         argv = python("rhapsody.runtimes.worker_main", json.encode(host.place).decode(), *fds)
         env = os.environ | self._variables(first)
         if wanted := surroundings_of(first.template):
-            loop.spawn(self._start_in(wanted, first, argv, env, fds)).add_done_callback(lambda _: theirs.close())
+            spawn(self._start_in(wanted, first, argv, env, fds)).add_done_callback(lambda _: theirs.close())
         else:
             with theirs:
                 self._spawn(argv, env=env, pass_fds=fds)

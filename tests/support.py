@@ -8,7 +8,10 @@ import subprocess
 import sys
 import time
 from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 import pytest
@@ -17,6 +20,9 @@ ROOT = Path(__file__).resolve().parent.parent
 MELT = Path("/usr/share/lammps/examples/melt/in.melt")
 MELT_STEP_250 = "250 1.6645597 -4.7774327 0 -2.2812174 5.7526089"
 """From LAMMPS's own logs of that example."""
+MOCK_SERVER = [sys.executable, str(ROOT / "tests/scripts/mock_server.py"), "--host", "{host}", "--port", "{port}"]
+LLM = ROOT / ".llm"
+_DIRECT = build_opener(ProxyHandler({}))
 
 
 def need(*programs, root=False, files=()):
@@ -112,3 +118,31 @@ def save_results(*experiments):
         except Exception as error:
             seen[experiment.__name__] = f"{type(error).__name__}: {error}"
     Path("seen.json").write_text(json.dumps(seen))
+
+
+def http(url, token=None, body=None, method=None, **headers):
+    """The reply's status and body. A `body` that is not bytes goes as JSON."""
+    if not isinstance(body, bytes | None):
+        body = json.dumps(body).encode()
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
+    try:
+        with _DIRECT.open(Request(url, body, headers, method=method), timeout=100) as reply:
+            return reply.status, reply.read()
+    except HTTPError as refusal:
+        with refusal:
+            return refusal.code, refusal.read()
+
+
+def as_npy(array):
+    import numpy as np
+
+    np.save(file := BytesIO(), array)
+    return file.getvalue()
+
+
+def from_npy(data):
+    import numpy as np
+
+    return np.load(BytesIO(data))

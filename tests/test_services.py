@@ -281,7 +281,7 @@ def test_a_service_that_does_not_exist_or_fit_is_named(s, start):
         start(cores=3)
 
 
-@pytest.mark.parametrize("victim", ["gateway_main", "raylet/raylet", "ray_node"])
+@pytest.mark.parametrize("victim", ["gateway:Gateway", "raylet/raylet", "ray_node"])
 def test_calls_outlive_the_processes_that_carry_them(start, victim):
     model = start()
     assert model.call(1) == 1

@@ -43,6 +43,9 @@ class Parent:
         tracker.unretrieved.raise_first(f"at the end of task {self._task}")
         return value
 
+    def lend_when_idle(self) -> None:
+        self._tracker.watch()
+
     def close(self) -> None:
         if not self._tracker.link.forked:
             self._refuse_more()

@@ -124,6 +124,17 @@ def _dump(value: object, futures: list[Future[Any]] | None, new_locks: bool) -> 
     return parts
 
 
+def dumps_beside(value: object, buffers: list[pickle.PickleBuffer]) -> bytes:
+    """The memory of arrays is added to `buffers`, and stays out of the pickle."""
+
+    def dump() -> bytes:
+        buffers.clear()  # of a try that ran out of stack
+        pickle.Pickler.dump(_Pickler(parts := Parts(), 5, buffers.append), value)
+        return parts.joined()
+
+    return pickle.dumps(value, 5) if type(value) in ATOMS else with_room(dump)
+
+
 def dump_blob(value: object, run_dir: str, node: str, inline: int = INLINE_LIMIT) -> Blob:
     """The pickle if it has at most `inline` bytes, and else its place in the run directory."""
     if type(value) in ATOMS and length_hint(value) < inline and len(pickled := pickle.dumps(value, 5)) <= inline:

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from rhapsody.messages.evidence import Evidence
 
 of_running_task: "Callable[[], Evidence | None]" = lambda: None  # noqa: E731 (`rhapsody.context` replaces it)
+begin_wait: Callable[[], tuple[int, int]] = lambda: (0, 0)  # noqa: E731 (likewise)
+"""Says that the running task may wait on the store, and gives its id and rank."""
 
 
 def note(service: str, doubt: str = "") -> bool:

@@ -15,12 +15,12 @@ _FAREWELL_SECONDS = 0.5
 
 
 class Agents:
-    def __init__(self, head: str, local: Callable[[Message], None], post: Callable[[Message], None]) -> None:
-        self._head, self._local, self._post = head, local, post
+    def __init__(self, head: str, local: Callable[[Message], None], on_lost: Callable[[NodeLost], None]) -> None:
+        self._head, self._local, self._on_lost = head, local, on_lost
         self._channels: dict[str, Channel] = {}
         self._nodes: dict[Channel, str] = {}
         self._serials = count(1)
-        self._held: dict[int, tuple[Message, set[str]]] = {}
+        self._held: dict[int, tuple[Callable[[], None], set[str]]] = {}
         self.handovers = Handovers(self._deliver)
 
     def add(self, node: str, channel: Channel) -> None:
@@ -33,7 +33,7 @@ class Agents:
         elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply):
             nodes = [command.node]
         elif isinstance(command, services.StartReplica):
-            nodes = [command.slot.node]
+            nodes = [command.grant[0].node]
         elif isinstance(command, services.Routes | Stop):
             nodes = [self._head, *self._channels]
         else:
@@ -54,11 +54,11 @@ class Agents:
         for channel in self._nodes:
             channel.send(Probe(0))
 
-    def post_after_hearing_from(self, nodes: Iterable[str], event: Message) -> None:
-        """Posts the event when each of the nodes has answered or is known to be lost."""
+    def after_hearing_from(self, nodes: Iterable[str], then: Callable[[], None]) -> None:
+        """When each of the nodes has handled all that was sent to it so far, or is known to be lost."""
         serial = next(self._serials)
         silent = self._channels.keys() & nodes
-        self._held[serial] = (event, silent)
+        self._held[serial] = (then, silent)
         for node in silent:
             self._channels[node].send(Probe(serial))
         self._hear(serial, self._head)
@@ -76,14 +76,14 @@ class Agents:
         if channel := self._channels.pop(node, None):
             channel.close()
             del self._nodes[channel]
-            self._post(NodeLost(node, cause))
+            self._on_lost(NodeLost(node, cause))
             self.handovers.on_node_lost(node)
             for serial in list(self._held):
                 self._hear(serial, node)
 
     def _hear(self, serial: int, node: str) -> None:
-        event, silent = self._held[serial]
+        then, silent = self._held[serial]
         silent.discard(node)
         if not silent:
             del self._held[serial]
-            self._post(event)
+            then()

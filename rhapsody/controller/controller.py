@@ -1,4 +1,4 @@
-"""The loop around the core: events in, journal written, commands out."""
+"""The life of a run: its start, what arrives and when, and its end."""
 
 import asyncio
 import errno
@@ -9,36 +9,40 @@ import socket
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
-from weakref import WeakValueDictionary
+from typing import Any
 
 from msgspec.structs import replace
 
 from rhapsody import plugins
 from rhapsody.client import failures
-from rhapsody.controller.advance import Advance
 from rhapsody.controller.agents import Agents
 from rhapsody.controller.allocation import Allocation
+from rhapsody.controller.clients import Clients
 from rhapsody.controller.clock import Clock
 from rhapsody.controller.mailbox import open_mailbox
-from rhapsody.controller.parents import Parents
+from rhapsody.controller.members import Members
 from rhapsody.controller.recorder import Recorder
 from rhapsody.controller.resume.gate import Gate
 from rhapsody.controller.resume.intake import Intake
+from rhapsody.controller.rounds import Rounds
 from rhapsody.controller.warm_steps import WarmSteps
 from rhapsody.core.core import Core
+from rhapsody.core.leases import Lease
+from rhapsody.core.services import Replica
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.journal.earlier import Earlier
-from rhapsody.messages import control, records, services, tasks
+from rhapsody.messages import control, records, services, store, tasks
 from rhapsody.messages.base import Message
-from rhapsody.messages.plugins import SchedulingPolicy
 from rhapsody.messages.values import Failure
 from rhapsody.node import enforce, keeper, loop
 from rhapsody.node.agent import Agent
 from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.slurm.chain import tell_of_progress
 from rhapsody.wire import flags, sockets
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel, Listener
 
 TICK_SECONDS = 0.1
@@ -46,6 +50,7 @@ GOODBYE_SECONDS = 5.0
 """How long running tasks get to end on SIGTERM, before the keepers end everything."""
 KILL_SECONDS = 1.0
 """The same when time is short."""
+_DEFAULTS = {"order": "backfill", "scale": "autoscale"}
 
 
 class Controller:
@@ -53,10 +58,6 @@ class Controller:
         self._launch, self._heartbeat = launch, heartbeat
         self._core: Core | None = None
         self._inbox: list[Message] = []
-        self._askers: dict[int, tuple[Channel, int]] = {}
-        self._tickets = count(1)
-        self._parents = Parents()
-        self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
         self._goodbye: control.Goodbye | None = None
         self._gate: Gate | None = None
         self._stop: control.Stop | None = None
@@ -68,10 +69,11 @@ class Controller:
         self._ended = loop.until_ended()
         self._loop.add_signal_handler(signal.SIGTERM, flags.put, self._launch.scratch, flags.SIGNALLED + "SIGTERM")
         self._script = Channel(script, self._on_arrival, lambda _: loop.end(self._ended, "the script was killed"))
+        self._clients = Clients(self._script)
         try:
             earlier = Earlier()
             self._recorder = Recorder(Path(self._launch.run_dir), earlier.apply)
-            loop.spawn(self._start(earlier))
+            spawn(self._start(earlier))
             self._finish(await self._ended)
         except Exception as error:
             if not isinstance(error, RhapsodyError):
@@ -94,23 +96,26 @@ class Controller:
         enforce.adopt_run_environment(place)
         cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
         # Even where this node has no cores to give, its agent runs the script's gateway.
-        self._agents = Agents(place.head, Agent(place, cores, allocation.ray, self._on_event).handle, self._post)
+        agent = Agent(place, cores, allocation.ray, self._on_event)
+        self._agents = Agents(place.head, agent.handle, self._on_node_lost)
         Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_arrival, self._on_close))
         nodes = await allocation.bring_up(self._on_node_ended)
         most_steps = allocation.steps_for_tasks()
-        self._core = Core(nodes, _order_policy(self._launch), time.monotonic(), most_steps)
+        order, autoscale = _policies(self._launch)
+        self._core = Core(nodes, order, time.monotonic(), most_steps, autoscale)
+        self._members = Members(nodes, self._launch.store_memory)
         if most_steps:
             self._agents.handovers.warm_steps = WarmSteps(self._core.leases.steps, most_steps)
         open_mailbox(place, began := time.time())
         started = records.RunStarted(began, self._launch.script, nodes, self._launch.fresh)
-        self._intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
-        self._advance = Advance(self._intake.judge.repeating)
-        if self._intake.resumes:
-            self._gate = Gate(self._intake.judge.plan_look, self._on_messages)
+        intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
+        self._rounds = Rounds(self._core, self._recorder, intake, self._agents, self._clients)
+        if intake.resumes:
+            self._gate = Gate(intake.judge.plan_look, self._on_messages)
         self._round()
         for notice in allocation.notices:
             self._script.send(control.Notice(notice))
-        self._script.send(control.Welcome(place, nodes, self._intake.resumes))
+        self._script.send(control.Welcome(place, nodes, intake.resumes))
         gc.freeze()
         for tick in count():
             await asyncio.sleep(TICK_SECONDS)
@@ -167,10 +172,17 @@ class Controller:
             self._on_event(control.Signalled("SIGTERM"))
         self._agents.lose(node, cause)
 
+    def _on_node_lost(self, lost: control.NodeLost) -> None:
+        self._post(lost)
+        if self._core:
+            self._members.on_node_lost(lost.node)
+        if not self._stop:
+            self._script.send(control.Notice(f"lost node {lost.node}: {lost.cause}"))
+
     def _finish(self, cause: str) -> None:
         if self._core:
             progress = self._core.progress(time.monotonic())
-            ended = records.RunEnded(progress, cause, self._out_of_time, self._advance.was_made())
+            ended = records.RunEnded(progress, cause, self._out_of_time, self._rounds.advance.was_made())
             self._recorder.close(ended)
             if ended.advanced:
                 tell_of_progress()
@@ -187,20 +199,20 @@ class Controller:
             elif isinstance(message, control.Probe):
                 self._agents.on_answer(channel, message)
             elif isinstance(message, control.ClaimIds):
-                channel.send(control.Reply(message.ticket, self._parents.claim_ids(channel)))
+                channel.send(control.Reply(message.ticket, self._clients.parents.claim_ids(channel)))
+            elif isinstance(message, store.WatchMembers):
+                self._members.watch(channel)
             elif isinstance(message, control.Question):
-                ticket = next(self._tickets)
-                self._askers[ticket], message.ticket = (channel, message.ticket), ticket
+                self._clients.on_question(channel, message)
                 self._post(message)
             else:
                 self._on_event(message)
 
     def _on_close(self, channel: Channel) -> None:
         self._agents.on_close(channel)
-        self._parents.on_close(channel)
+        self._clients.parents.on_close(channel)
 
     def _on_event(self, event: Message) -> None:
-        """Ranks notice a dead node before we do, and their failure must not be taken for the task's own."""
         if isinstance(event, tasks.Vacated):
             self._agents.handovers.on_vacated(event.holder, event.node)
             return
@@ -214,12 +226,22 @@ class Controller:
             if not self._inbox and (stall := self._stall()) and stall.tasks == event.tasks:
                 self._begin_to_stop(control.Stop("the remaining tasks do not fit in the job's walltime", 0.0, 0.0))
             return
+        if isinstance(event, control.Goodbye):
+            self._goodbye = event
+            self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
+        if others := self._other_nodes_of(event):
+            self._agents.after_hearing_from(others, partial(self._post, event))
+        else:
+            self._post(event)
+
+    def _other_nodes_of(self, event: Message) -> set[str] | None:
+        """Ranks notice a dead node before we do, and their failure must not be taken for their own."""
+        holder: Lease | Replica | None = None
         if isinstance(event, tasks.Report) and event.outcomes and event.outcomes[0].failure and self._core:
-            lease = self._core.leases.by_id.get(event.lease)
-            if lease and (others := {slot.node for slot in lease.grant} - {lease.node}):
-                self._agents.post_after_hearing_from(others, event)
-                return
-        self._post(event)
+            holder = self._core.leases.by_id.get(event.lease)
+        elif isinstance(event, services.ReplicaGone) and self._core:
+            holder = self._core.supervisor.replicas.get(event.replica)
+        return {slot.node for slot in holder.grant} - {holder.node} if holder else None
 
     def _post(self, event: Message) -> None:
         if not self._inbox:
@@ -227,108 +249,22 @@ class Controller:
         self._inbox.append(event)
 
     def _round(self) -> None:
-        """All that has arrived shares one decision and one write."""
         core = self._core
         if core is None or self._ended.done():
             return
         now = time.monotonic()
         events, self._inbox = self._inbox, []
-        commands: list[Message] = []
-        for event in events:
-            if self._admit(event, core, commands):
-                nothing_was_ready = not core.tasks.ready.lanes
-                commands += self._recorded(core.handle(event, now))
-                # A task that finds room starts, even if this process was so late that its rivals came with it.
-                if nothing_was_ready and type(event) is tasks.Submit and core.tasks.ready.lanes:
-                    commands += self._recorded(core.decide(now))
-        commands += self._recorded(core.decide(now))
-        for_clients = [command for command in commands if not self._agents.send(command)]
-        # Written before anybody is shown a result.
-        self._recorder.commit()
-        for command in for_clients:
-            self._to_client(command)
+        self._rounds.run(events, now)
         if self._goodbye and not core.leases.by_id:
             loop.end(self._ended, self._goodbye.cause)
         elif self._stop and core.walltime.is_over(now):
             self._end_out_of_time()
 
-    def _admit(self, event: Message, core: Core, commands: list[Message]) -> bool:
-        """Records the event, adds what needs no core to `commands`, and tells whether it concerns the core."""
-        if isinstance(event, tasks.Report):
-            return True
-        if isinstance(event, tasks.Submit | tasks.SubmitTogether):
-            submits = [event] if isinstance(event, tasks.Submit) else event.members
-            for submit in submits:
-                submit.template = self._templates.setdefault(submit.template.digest, submit.template)
-            for replays in self._intake.take(submits):
-                core.count_replayed(len(replays.outcomes))
-                if replays.outcomes or replays.reasons:
-                    commands.append(replays)
-            return bool(submits[0].submissions)
-        if isinstance(event, control.Question) and (reply := self._intake.on_question(event)):
-            commands.append(reply)
-            return False
-        if isinstance(event, control.KeepAnswer):
-            self._intake.keep_answer(event)
-            self._advance.is_certain = True
-        elif isinstance(event, control.Notice):
-            commands.append(event)
-        elif isinstance(event, records.Printed | tasks.Fulfil):
-            self._recorder.record(event)
-        elif isinstance(event, control.NodeLost):
-            self._recorder.record(event)
-            if not self._stop:
-                self._script.send(control.Notice(f"lost node {event.node}: {event.cause}"))
-        elif isinstance(event, control.Goodbye):
-            self._goodbye = event
-            self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
-        return not isinstance(event, records.Printed | control.KeepAnswer | control.Notice)
 
-    def _recorded(self, commands: list[Message]) -> list[Message]:
-        """Puts outcomes in the journal, and gives attempts the results that they need from it."""
-        for command in commands:
-            if isinstance(command, tasks.Run):
-                if command.template.restart and not self._advance.is_certain:
-                    self._advance.on_run(command)
-                for attempt in command.attempts:
-                    if attempt.needs:
-                        attempt.results = tuple(
-                            b"" if need == attempt.follows else self._recorder.result(need) for need in attempt.needs
-                        )
-            elif isinstance(command, tasks.Settled):
-                self._intake.dossiers.settled(command.outcomes)
-                self._recorder.settled(command.outcomes)
-                if not self._advance.is_certain:
-                    self._advance.on_outcomes(command.outcomes)
-            elif isinstance(command, records.Started | records.Retried):
-                self._recorder.record(command)
-                if isinstance(command, records.Retried):
-                    self._advance.on_outcomes([command.outcome])
-        return commands
-
-    def _to_client(self, command: Message) -> None:
-        if isinstance(command, control.Reply):
-            self._intake.services.on_reply(command)
-            channel, command.ticket = self._askers.pop(command.ticket)
-            channel.send(command)
-        elif isinstance(command, tasks.Settled):
-            if outcomes := self._parents.deliver(command.outcomes):
-                self._script.send(tasks.Settled(outcomes))
-        elif isinstance(command, tasks.Replays):
-            task = command.outcomes[0].task if command.outcomes else next(iter(command.reasons))
-            if owner := self._script if task < tasks.FIRST_CHILD else self._parents.owner_of(task):
-                owner.send(command)
-        elif isinstance(command, services.ServiceFailed | control.Notice):
-            self._script.send(command)
-
-
-def _order_policy(launch: control.Launch) -> SchedulingPolicy:
-    for pickled in launch.policies:
-        try:
-            policy: SchedulingPolicy = pickle.loads(pickled)
-        except Exception as error:
-            raise SpecError(f"the controller cannot load a policy: {failures.summary(error)}") from error
-        if policy.kind == "order":
-            return policy
-    default: SchedulingPolicy = plugins.load("policies", "backfill")()
-    return default
+def _policies(launch: control.Launch) -> list[Any]:
+    """One of each kind: the script's, or else the default."""
+    try:
+        given = {policy.kind: policy for policy in map(pickle.loads, launch.policies)}
+    except Exception as error:
+        raise SpecError(f"the controller cannot load a policy: {failures.summary(error)}") from error
+    return [given[kind] if kind in given else plugins.load("policies", name)() for kind, name in _DEFAULTS.items()]

@@ -43,9 +43,9 @@ class Handovers:
         if isinstance(command, Run) and not command.replica and (command.grant[0].gpus or self.warm_steps):
             requests = self._for_gpus(command, command.grant, command.template.shape.gpu_units)
             return self._begin(command, command.grant[0].node, requests + self._for_a_step(command))
-        if isinstance(command, StartReplica) and command.slot.gpus:
-            requests = self._for_gpus(command, (command.slot,), command.plan.shape.gpu_units)
-            return self._begin(command, command.slot.node, requests)
+        if isinstance(command, StartReplica) and command.grant[0].gpus:
+            requests = self._for_gpus(command, command.grant, command.plan.shape.gpu_units)
+            return self._begin(command, command.grant[0].node, requests)
         return False
 
     def on_vacated(self, holder: Holder, node: str) -> None:

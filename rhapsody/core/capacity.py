@@ -7,7 +7,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from rhapsody.core.ledger import Demand, Ledger
-from rhapsody.messages.allocation import GPU_UNITS, Grant, NodeInfo, Placement, Shape, Slot
+from rhapsody.messages.allocation import GPU_UNITS, Grant, NodeInfo, Placement, Shape
 from rhapsody.messages.values import Failure
 from rhapsody.specs.units import count, format_size
 
@@ -41,18 +41,18 @@ class Capacity:
         self._fitting: set[Demand] = set()
         self._services: dict[str, None] = {}
 
-    def keep(self, service: str, shape: Shape, slot: Slot | None) -> Slot | None:
+    def keep(self, service: str, shape: Shape, grant: Grant | None) -> Grant | None:
         """Sets a replica aside where it runs, or where it would fit. None if it fits nowhere."""
-        if slot:
-            self._ledger.take(shape, (slot,))
+        if grant:
+            self._ledger.take(shape, grant)
         elif placement := self._ledger.place(shape):
-            (slot,) = self._ledger.grant(shape, placement)
+            grant = self._ledger.grant(shape, placement)
         else:
             return None
         self._placements, self._group_placements, self._fitting = {}, {}, set()
         if shape.cores or shape.gpu_units or shape.memory:
             self._services[service] = None
-        return slot
+        return grant
 
     def place(self, *demand: Shape) -> list[Placement] | None:
         if len(self._placements) == _MOST_REMEMBERED:

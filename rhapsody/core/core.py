@@ -5,22 +5,24 @@ from typing import Any
 
 from rhapsody.core.attempts import Attempts
 from rhapsody.core.cancellations import Cancellations
-from rhapsody.core.capacity import Capacity, describe, describe_all
+from rhapsody.core.capacity import Capacity
 from rhapsody.core.children import Children, Parent
+from rhapsody.core.extras import Extras
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.pools import Pools
 from rhapsody.core.scheduler import Scheduler
 from rhapsody.core.states import Group, TaskState
+from rhapsody.core.store_waits import StoreWaits
 from rhapsody.core.supervisor import Supervisor
 from rhapsody.core.tasks import Tasks
 from rhapsody.core.walltime import Walltime
-from rhapsody.core.why import why
+from rhapsody.core.why import longest_wait, why
 from rhapsody.messages import control, services
 from rhapsody.messages.allocation import NodeInfo
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Reply
-from rhapsody.messages.plugins import SchedulingPolicy
+from rhapsody.messages.plugins import ScalingPolicy, SchedulingPolicy
 from rhapsody.messages.records import Progress
 from rhapsody.messages.tasks import Fulfil, Lend, Promise, Report, Run, Settled, Submit, SubmitTogether, Template
 from rhapsody.messages.values import CANCELLED, Failure
@@ -28,17 +30,24 @@ from rhapsody.messages.values import CANCELLED, Failure
 
 class Core:
     def __init__(
-        self, nodes: list[NodeInfo], policy: SchedulingPolicy, now: float, most_steps: int | None = None
+        self,
+        nodes: list[NodeInfo],
+        policy: SchedulingPolicy,
+        now: float,
+        most_steps: int | None = None,
+        scaling: ScalingPolicy | None = None,
     ) -> None:
         self.ledger = ledger = Ledger(nodes)
         self.tasks = tasks = Tasks()
         self.leases = leases = Leases(ledger, most_steps)
         self.scheduler = Scheduler(ledger, Capacity(nodes), tasks, leases, policy)
         self.supervisor = Supervisor(ledger)
+        self.extras = Extras(ledger, self.supervisor, tasks.ready, scaling)
         self.pools = Pools(self.supervisor, tasks, leases)
         self.cancellations = Cancellations(tasks, leases)
         self.children = Children(ledger, tasks, leases, self.scheduler, self.cancellations)
         self.walltime = Walltime(tasks, leases, self.children)
+        self.store_waits = StoreWaits(tasks, leases, self.children)
         self._attempts = Attempts(
             ledger, tasks, leases, self.cancellations, self.children, self.walltime, self._task_refusal
         )
@@ -71,6 +80,10 @@ class Core:
             services.ReplicaLoaded: self.supervisor.on_loaded,
             services.Applied: self.supervisor.on_applied,
             services.ReplicaGone: self.supervisor.on_gone,
+            services.Load: self.extras.on_load,
+            control.AwaitKey: self.store_waits.on_await,
+            control.KeyAwaited: self.store_waits.on_awaited,
+            control.Leaving: self.store_waits.on_leaving,
         }
 
     def handle(self, event: Message, now: float) -> list[Message]:
@@ -85,9 +98,9 @@ class Core:
     def decide(self, now: float) -> list[Message]:
         self._meter(now)
         commands: list[Message] = []
-        if self.children.lenders or self.supervisor.missing or self.ledger.claimed:
+        if self.children.lenders or self.supervisor.missing or self.ledger.claimed or self.extras.wanting:
             self.leases.emptied = None
-            commands += self._serve_claims()
+            commands += self._serve_claims(now)
         if self.walltime.stop:
             self.scheduler.halt()
         else:
@@ -98,9 +111,8 @@ class Core:
                 commands += self.pools.schedule(now)
         if self._ticked:
             self._ticked = False
-            if self.children.lenders and not (self.walltime.stop or self.pools.awaits_a_replica()):
-                self.children.break_deadlock()
-                commands = self._conclude(commands)
+            if not self.walltime.stop:
+                commands = self._conclude([*commands, *self._unblock(now)])
         while self._whys:
             question = self._whys.pop()
             task = self.tasks.unfinished.get(question.task)
@@ -111,6 +123,7 @@ class Core:
         self._meter(now)
         unblocked = len(self.tasks.unfinished) - self.tasks.waiting
         running = min(len(self.leases.by_id), unblocked)
+        waits = "" if self.walltime.stop else longest_wait(self), self.store_waits.summary(), self.walltime.summary()
         return Progress(
             elapsed=now - self._began,
             tasks={"waiting": self.tasks.waiting, "ready": unblocked - running, "running": running}
@@ -120,9 +133,7 @@ class Core:
             core_seconds=self._core_seconds,
             core_seconds_offered=self._offered,
             services={name: service.status() for name, service in self.supervisor.services.items()},
-            waiting="; ".join(
-                filter(None, ["" if self.walltime.stop else self._longest_wait(), self.walltime.summary()])
-            ),
+            waiting="; ".join(filter(None, waits)),
             replayed=self._replayed,
         )
 
@@ -180,6 +191,7 @@ class Core:
     def on_node_lost(self, event: control.NodeLost, now: float) -> Iterator[Message]:
         self.ledger.remove_node(event.node)
         yield from self.supervisor.on_node_lost(event.node)
+        yield from self.store_waits.on_node_lost(event.node)
         yield from self._check_fit_again()
         yield from self._attempts.on_node_lost(event.node, event.cause, now)
 
@@ -187,6 +199,7 @@ class Core:
         self._ticked = True
         yield from self._attempts.on_tick(now)
         yield from self.supervisor.on_tick(now)
+        yield from self.extras.on_tick(now)
         yield from self.walltime.on_tick(now)
 
     def on_goodbye(self, event: control.Goodbye, now: float) -> Iterator[Message]:
@@ -198,7 +211,7 @@ class Core:
         submission = event.submissions[0]
         if event.template is not emptied.template or len(event.submissions) > 1 or event.parent:
             return None
-        if submission.needs or submission.after or submission.refusal or self.supervisor.missing:
+        if submission.needs or submission.after or submission.refusal or self.supervisor.missing or self.extras.wanting:
             return None
         if self.walltime.stop or (event.template.estimate and self.walltime.is_limited):
             return None
@@ -226,18 +239,29 @@ class Core:
     def _task_refusal(self, task: TaskState) -> Failure | None:
         return self._refusal(task.demand, task.template.pool)
 
-    def _serve_claims(self) -> list[Message]:
+    def _serve_claims(self, now: float) -> list[Message]:
         """Parents that want their cores back go first, and then replicas. What they lack, no task gets."""
         self.ledger.drop_claims()
         commands = list(self.children.give_back_cores())
-        if self.supervisor.missing:
+        if self.supervisor.missing or (self.extras.wanting and not self.walltime.stop):
             self.children.claim_against_replicas()
-            commands = self._conclude([*commands, *self.supervisor.place_replicas()])
+            commands = self._conclude([*commands, *self.supervisor.place_replicas(now), *self.extras.grow(now)])
             self.ledger.drop_claims()
             # Children must run for their parents to end, and a parent may be what the replica waits for.
-            self.supervisor.claim_places(excluding=self.children.nodes_with_lenders())
+            lending = self.children.nodes_with_lenders()
+            self.supervisor.claim_places(excluding=lending)
+            self.extras.claim_places(now, excluding=lending)
         self.children.claim_against_tasks()
         return commands
+
+    def _unblock(self, now: float) -> Iterator[Message]:
+        """What has not started after a tick's decision may need a replica to yield, or may never start."""
+        yield from self.extras.make_way(self.scheduler.capacity, now)
+        if self.children.lenders or self.store_waits.open:
+            room_is_coming = self.pools.awaits_a_replica() or bool(self.extras.all)
+            if self.children.lenders and not room_is_coming:
+                self.children.break_deadlock()
+            yield from self.store_waits.break_deadlock(now, room_is_coming)
 
     def _conclude(self, commands: list[Message]) -> list[Message]:
         if self.supervisor.changed:
@@ -255,27 +279,12 @@ class Core:
     def _check_fit_again(self) -> list[Message]:
         capacity, commands = self.supervisor.replan()
         self.scheduler.replan(capacity)
+        self.extras.replan()
         for task in list(self.tasks.unfinished.values()):
             refusal = None if task.is_out else self._task_refusal(task)
             if refusal and task.submission.task in self.tasks.unfinished:
                 self.tasks.drop(task, refusal)
         return commands
-
-    def _longest_wait(self) -> str:
-        if self.supervisor.missing:
-            plan = self.supervisor.missing[0][0].plan
-            return f"service {plan.name!r} waits for {describe(plan.shape)}"
-        if (lane := self.scheduler.first) and lane.tasks:
-            wanted = describe_all(lane.shapes) if self.leases.steps.allow(lane.shapes) else "a Slurm step"
-            return f"{lane.first.label} waits for {wanted}"
-        for pool, queues in self.tasks.ready_in_pools.items():
-            if queues.lanes:
-                return f"tasks wait for pool {pool!r}"
-        if self.tasks.ready.lanes and not self.leases.by_id:
-            return "the policy holds back tasks that are ready"
-        if self.tasks.promises and self.tasks.waiting:
-            return "tasks wait for a future from outside the session"
-        return ""
 
     def _meter(self, now: float) -> None:
         self._core_seconds += (now - self._metered) * (self.ledger.cores - self.ledger.free_cores)

@@ -119,14 +119,14 @@ class Ledger:
         for index in _hardest_first(demand):
             shape = demand[index]
             placement = known[index] if known else self.place(shape, borrow)
-            if not placement or (known and not self._has_room(shape, placement, borrow)):
+            if not placement or (known and not self.has_room(shape, placement, borrow)):
                 break
             found[index] = placement, self.grant(shape, placement, borrow)
         for index, (_, grant) in found.items():
             self.release(demand[index], grant)
         return [found[index][0] for index in range(len(demand))] if len(found) == len(demand) else None
 
-    def _has_room(self, shape: Shape, placement: Placement, borrow: bool) -> bool:
+    def has_room(self, shape: Shape, placement: Placement, borrow: bool) -> bool:
         accounts = self.accounts
         return all(node in accounts and accounts[node].room(shape, borrow) >= ranks for node, ranks in placement)
 

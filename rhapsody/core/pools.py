@@ -20,7 +20,7 @@ class Pools:
         pool = self._supervisor.services.get(name)
         if pool is None:
             return Failure("unfit", f"has runtime={name!r}, which is neither a runtime nor a pool that was started")
-        if pool.plan.model is not None:
+        if not pool.plan.is_pool:
             return Failure("unfit", f"has runtime={name!r}, which is a model service and not a pool")
         if pool.closed:
             return Failure("unavailable", f"cannot run: its pool {name!r} {pool.closed.message}", pool.closed.detail)
@@ -45,14 +45,14 @@ class Pools:
                 if best is None or rooms[best] < 0:
                     break
                 (task,) = queues.take(lane, 1)
-                yield self._leases.send(self._leases.open(task, (pool.replicas[best].slot,), now, best), [task])
+                yield self._leases.send(self._leases.open(task, pool.replicas[best].grant, now, best), [task])
 
     def awaits_a_replica(self) -> bool:
         """One is starting or stopping, which will make room for tasks. Not so one that must first finish its own."""
         return not all(replica.ready or self.leases(replica) for replica in self._supervisor.replicas.values())
 
     def leases(self, replica: Replica) -> list[Lease]:
-        return [lease for lease in self._leases.by_node[replica.slot.node].values() if lease.replica == replica.id]
+        return [lease for lease in self._leases.by_node[replica.node].values() if lease.replica == replica.id]
 
 
 def _room(pool: ServiceState, shapes: list[Shape]) -> int:

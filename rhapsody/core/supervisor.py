@@ -1,5 +1,6 @@
 """Gives every service its placement, readiness, restarts, scaling and drain."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count
@@ -7,7 +8,7 @@ from itertools import count
 from rhapsody.core.capacity import Capacity, describe
 from rhapsody.core.ledger import Ledger
 from rhapsody.core.services import Layout, Replica, ServiceState
-from rhapsody.messages.allocation import Placement, Slot
+from rhapsody.messages.allocation import Grant, Placement
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import (
     Broadcast,
@@ -19,29 +20,35 @@ from rhapsody.messages.control import (
     StopService,
 )
 from rhapsody.messages.services import (
+    NOT_A_MODEL,
     Applied,
     Apply,
     ReplicaGone,
     ReplicaLoaded,
-    Routes,
     ServiceFailed,
     StartReplica,
     StopReplica,
+    url_variable,
 )
 from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
+
+_SECONDS_APART, _SECONDS_APART_ON_A_NODE = 0.05, 0.5
+"""Between the starts of servers."""
 
 
 class Supervisor:
     def __init__(self, ledger: Ledger) -> None:
         self.services: dict[str, ServiceState] = {}
         self.replicas: dict[int, Replica] = {}
-        self.missing: list[tuple[ServiceState, Slot]] = []
+        self.missing: list[tuple[ServiceState, Grant]] = []
         """A replica each that waits for tasks to end, and where."""
         self.changed = False
         """What services keep has changed since the last `replan`."""
         self._ledger = ledger
         self._ids = count(1)
         self._generations = count(1)
+        self._next_start = 0.0
+        self._next_start_on: dict[str, float] = {}
 
     def on_start(self, question: StartService, now: float) -> Iterator[Message]:
         plan = question.plan
@@ -49,14 +56,14 @@ class Supervisor:
         if plan.name in self.services and not self.services[plan.name].closed:
             refusal: Failure | None = Failure("unfit", "is running already. Stop it, or use another name")
         else:
-            refusal = self._refusal(service, plan.replicas)
+            refusal = self._clash(plan.name) or self._refusal(service, plan.replicas)
         if refusal:
             yield Reply(question.ticket, failure=refusal)
             return
-        service.wanted = plan.replicas
+        service.resize(plan.replicas, max(plan.replicas, plan.most))
         self.services[plan.name] = service
         self.changed = True
-        yield self._routes(service)
+        yield service.routes()
         yield Reply(question.ticket, service.generation)
 
     def on_question(self, question: ServiceQuestion, now: float) -> Iterator[Message]:
@@ -73,14 +80,17 @@ class Supervisor:
             yield Reply(question.ticket, failure=service.closed if service else absent)
         elif isinstance(question, Scale):
             yield from self._scale(service, question)
+        elif service.plan.server:
+            yield Reply(question.ticket, failure=NOT_A_MODEL)
         elif isinstance(question, Broadcast):
             service.broadcasts.add(question)
-            yield from (self._apply(replica, question) for replica in service.kept if replica.loaded)
+            yield from (self._apply(replica, question) for replica in service.live if replica.loaded)
 
     def on_loaded(self, event: ReplicaLoaded, now: float) -> Iterator[Message]:
         replica = self.replicas.get(event.replica)
         if replica and not replica.stopping:
-            replica.loaded = True
+            replica.loaded, replica.door = True, event.door
+            replica.service.start_seconds = now - replica.began
             for broadcast in replica.service.broadcasts.for_new_replica():
                 replica.catching_up.add(broadcast.ticket)
                 yield self._apply(replica, broadcast)
@@ -105,18 +115,23 @@ class Supervisor:
         if replica := self.replicas.get(event.replica):
             self._remove(replica)
             self.changed = True
-            if event.failure.reason == "timeout" and not replica.stopping:
+            if event.failure.reason in ("timeout", "unfit") and not replica.stopping:
                 yield from self._shrink(replica.service, event.failure, f"a replica {event.failure.message}")
-            elif not replica.stopping:
+            elif not replica.stopping and event.failure.reason != "node_lost":
                 yield from self._spend_restart(replica.service, event.failure)
             yield from self._announce(replica.service)
 
     def on_node_lost(self, node: str) -> Iterator[Message]:
         """A lost node is not the service's fault, so it costs no restart."""
         self.changed = True
-        lost = [replica for replica in self.replicas.values() if replica.slot.node == node]
+        lost = [replica for replica in self.replicas.values() if any(slot.node == node for slot in replica.grant)]
         for replica in lost:
-            self._remove(replica)
+            if replica.node == node:
+                self._remove(replica)
+            elif not replica.stopping:
+                yield from self._retire(replica)
+        for service in self.services.values():
+            service.loads.pop(node, None)
         for service in {replica.service.generation: replica.service for replica in lost}.values():
             yield from self._announce(service)
 
@@ -138,32 +153,52 @@ class Supervisor:
         for service in self.services.values():
             yield from self._close(service, ENDED_WITH_THE_RUN)
 
-    def place_replicas(self) -> Iterator[Message]:
+    def place_replicas(self, now: float) -> Iterator[Message]:
         """Replicas go ahead of tasks and their reservation, and none takes the place of one that is before it."""
         mixed = len({service.plan.shape for service, _ in self.missing}) > 1
-        for service, slot in self.missing:
-            shape, planned = service.plan.shape, [(slot.node, 1)]
+        for service, grant in self.missing:
+            shape, planned = service.plan.shape, list(Counter(slot.node for slot in grant).items())
             placement = self._ledger.place(shape, borrow=True)
             if placement and placement != planned and mixed and self._displaces_another(service, placement):
-                placement = planned if self._ledger.accounts[slot.node].room(shape, borrow=True) else None
+                placement = planned if self._ledger.has_room(shape, planned, borrow=True) else None
             if placement:
-                replica = self._add(service, placement)
-                self.changed = True
-                yield StartReplica(replica.id, replica.slot, service.plan)
+                yield self.launch(service, placement, now)
             else:
-                self._ledger.claim(shape, slot)
+                self.claim(service, grant)
 
     def claim_places(self, excluding: Collection[str]) -> None:
-        for service, slot in self.missing:
+        for service, grant in self.missing:
+            self.claim(service, grant, excluding)
+
+    def claim(self, service: ServiceState, grant: Grant, excluding: Collection[str] = ()) -> None:
+        for slot in grant:
             if slot.node not in excluding:
                 self._ledger.claim(service.plan.shape, slot)
+
+    def launch(self, service: ServiceState, placement: Placement, now: float, extra: bool = False) -> StartReplica:
+        replica = self._add(service, placement)
+        replica.began, replica.extra, self.changed = now, extra, True
+        if service.plan.server:
+            turn = max(now, self._next_start)
+            replica.began = max(turn, self._next_start_on.get(replica.node, now))
+            self._next_start = turn + _SECONDS_APART
+            self._next_start_on[replica.node] = replica.began + _SECONDS_APART_ON_A_NODE
+        return StartReplica(replica.id, replica.grant, service.plan, replica.began - now)
+
+    def dismiss(self, replica: Replica) -> Iterator[Message]:
+        yield from self._retire(replica)
+        yield from self._announce(replica.service)
 
     def replan(self) -> tuple[Capacity, list[Message]]:
         """Works out what is left for tasks, and gives up the replicas that no longer fit."""
         commands: list[Message] = []
+        for service in self.services.values():
+            for replica in service.extras[: service.wanted - len(service.kept)]:
+                replica.extra = False
         while unfit := (layout := self._layout()).unfit:
             refusal = layout.capacity.refusal(unfit.plan.shape)
             assert refusal
+            unfit.resize(unfit.wanted, unfit.wanted)
             commands += self._shrink(unfit, refusal, f"a replica {refusal.message}")
         self.missing, self.changed = layout.missing, False
         return layout.capacity, commands
@@ -177,6 +212,12 @@ class Supervisor:
         unfit = self._layout().unfit
         self._remove(trial)
         return unfit is not None
+
+    def _clash(self, name: str) -> Failure | None:
+        for other in self.services:
+            if other != name and url_variable(other) == url_variable(name):
+                return Failure("unfit", f"would share {url_variable(name)} with {other!r}. Use another name")
+        return None
 
     def _refusal(self, service: ServiceState, wanted: int) -> Failure | None:
         """Tries the very layout that `replan` would make, so that what is accepted is not given up at once."""
@@ -195,9 +236,11 @@ class Supervisor:
     def _scale(self, service: ServiceState, question: Scale) -> Iterator[Message]:
         refusal = self._refusal(service, question.replicas)
         if not refusal:
-            service.wanted = question.replicas
+            service.resize(question.replicas, question.replicas)
             self.changed = True
             for replica in sorted(service.kept, key=lambda replica: not replica.ready)[service.wanted :]:
+                yield from self._retire(replica)
+            for replica in service.extras[service.wanted - len(service.kept) :]:
                 yield from self._retire(replica)
             yield from self._announce(service)
         yield Reply(question.ticket, failure=refusal)
@@ -215,9 +258,11 @@ class Supervisor:
 
     def _shrink(self, service: ServiceState, failure: Failure, cause: str) -> Iterator[Message]:
         """The service goes on with a replica less, and fails with its last."""
-        service.wanted -= 1
+        service.resize(min(service.wanted, service.most - 1), service.most - 1)
         self.changed = True
-        if not service.wanted:
+        if service.wanted:
+            yield service.routes()
+        else:
             yield from self._fail(service, cause, failure.detail)
 
     def _fail(self, service: ServiceState, cause: str, detail: str) -> Iterator[Message]:
@@ -228,40 +273,34 @@ class Supervisor:
 
     def _close(self, service: ServiceState, failure: Failure) -> Iterator[Message]:
         service.closed = service.closed or failure
-        service.wanted = 0
+        service.resize(0, 0)
         self.changed = True
-        for replica in service.kept:
+        for replica in service.live:
             yield from self._retire(replica)
         yield from service.broadcasts.abandon(service.closed)
         yield from self._announce(service)
 
     def _retire(self, replica: Replica) -> Iterator[Message]:
         replica.stopping = self.changed = True
-        yield StopReplica(replica.slot.node, replica.id)
+        yield StopReplica(replica.node, replica.id)
 
     def _add(self, service: ServiceState, placement: Placement) -> Replica:
-        (slot,) = self._ledger.grant(service.plan.shape, placement, borrow=True)
-        replica = Replica(next(self._ids), service, slot)
+        replica = Replica(next(self._ids), service, self._ledger.grant(service.plan.shape, placement, borrow=True))
         self.replicas[replica.id] = service.replicas[replica.id] = replica
         return replica
 
     def _remove(self, replica: Replica) -> None:
         del self.replicas[replica.id], replica.service.replicas[replica.id]
-        self._ledger.release(replica.service.plan.shape, (replica.slot,))
+        self._ledger.release(replica.shape, replica.grant)
 
     def _announce(self, service: ServiceState) -> Iterator[Message]:
         """Tells the gateways, and those who wait, what has become of the service."""
         if self.services[service.plan.name] is service:
-            yield self._routes(service)
-        yield from service.broadcasts.answer([replica.id for replica in service.kept])
+            yield service.routes()
+        yield from service.broadcasts.answer([replica.id for replica in service.live])
         while service.stop_tickets and not service.replicas:
             yield Reply(service.stop_tickets.pop())
 
     @staticmethod
-    def _routes(service: ServiceState) -> Routes:
-        plan = service.plan
-        return Routes(plan.name, service.generation, plan.max_batch, service.ready, service.closed)
-
-    @staticmethod
     def _apply(replica: Replica, broadcast: Broadcast) -> Apply:
-        return Apply(replica.slot.node, replica.id, broadcast.ticket, broadcast.method, broadcast.arguments)
+        return Apply(replica.node, replica.id, broadcast.ticket, broadcast.method, broadcast.arguments)

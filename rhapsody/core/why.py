@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from rhapsody.core.capacity import describe_all
+from rhapsody.core.capacity import describe, describe_all
 from rhapsody.core.ledger import Demand
 from rhapsody.core.queues import Lane
 from rhapsody.core.states import TaskState
@@ -33,6 +33,24 @@ def why(core: "Core", task: TaskState, now: float) -> str:
     if task.template.pool:
         return _in_pool(core, task.template.pool)
     return _ready(core, task, core.tasks.ready.lane_of(task.companions[0]), now)
+
+
+def longest_wait(core: "Core") -> str:
+    """For the progress line."""
+    if core.supervisor.missing:
+        plan = core.supervisor.missing[0][0].plan
+        return f"service {plan.name!r} waits for {describe(plan.shape)}"
+    if (lane := core.scheduler.first) and lane.tasks:
+        wanted = describe_all(lane.shapes) if core.leases.steps.allow(lane.shapes) else "a Slurm step"
+        return f"{lane.first.label} waits for {wanted}"
+    for pool, queues in core.tasks.ready_in_pools.items():
+        if queues.lanes:
+            return f"tasks wait for pool {pool!r}"
+    if core.tasks.ready.lanes and not core.leases.by_id:
+        return "the policy holds back tasks that are ready"
+    if core.tasks.promises and core.tasks.waiting:
+        return "tasks wait for a future from outside the session"
+    return ""
 
 
 def _dependencies(core: "Core", task: TaskState) -> str:
@@ -88,7 +106,9 @@ def _leased(core: "Core", task: TaskState, now: float) -> str:
         return f"is in line for a worker on {lease.node}, behind {lease.running.label}"
     attempt = f", in attempt {task.attempts}" if task.attempts > 1 else ""
     nodes = _listed(dict.fromkeys(slot.node for slot in lease.grant))
-    return f"has been running on {nodes} for {format_duration(now - lease.since)}{attempt}"
+    key = core.store_waits.key_of(task.submission.task)
+    waits = "" if key is None else f", and waits for {key!r:.80} in the store"
+    return f"has been running on {nodes} for {format_duration(now - lease.since)}{attempt}{waits}"
 
 
 def _in_pool(core: "Core", name: str) -> str:
@@ -119,7 +139,8 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
             return f"{wanted}, with {shortage}; it has the reservation{expectation}"
         return f"{wanted}, with {shortage}" + (f"; {first.label} has the reservation{expectation}" if first else "")
     if not core.ledger.place_all(lane.shapes, borrow=True) and core.ledger.claimed:
-        missing = dict.fromkeys(f"a replica of service {service.plan.name!r}" for service, _ in core.supervisor.missing)
+        services = [service for service, _ in core.supervisor.missing] or core.extras.wanting
+        missing = dict.fromkeys(f"a replica of service {service.plan.name!r}" for service in services)
         claimants = [*missing] or [f"{parent.task.label}, which lent it" for parent in core.children.lenders.values()]
         return f"{wanted}: what is free is kept for {_listed(claimants)}"
     if not core.ledger.place_all(lane.shapes, borrow=True):

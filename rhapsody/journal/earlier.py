@@ -1,5 +1,7 @@
 """What the earlier runs in a directory have left for the next, as keys and offsets in the journal."""
 
+from array import array
+
 from rhapsody.messages import records
 from rhapsody.messages.tasks import Outcome
 
@@ -17,7 +19,8 @@ class Earlier:
         self.writers: dict[str, bytes] = {}
         """For each output and sandbox, the last task that was to write it."""
         self.finished_lineages: dict[str, int] = {}
-        self.answers: dict[bytes, int] = {}
+        self.answers: dict[bytes, array[int]] = {}
+        """The records of each window of calls."""
         self.runs: list[int] = []
         self.epoch = 0.0
         """When the first run began, or the latest that was told to start afresh."""
@@ -30,7 +33,7 @@ class Earlier:
         elif type(record) is records.Submitted:
             self._submitted(record)
         elif type(record) is records.Answered:
-            self.answers[record.key] = offset
+            self.answers.setdefault(record.window, array("q")).append(offset)
         elif type(record) is records.RunStarted:
             self._run_started(record, offset)
 

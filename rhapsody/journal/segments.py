@@ -124,3 +124,9 @@ def tail(path: str | Path, size: int = 8192) -> bytes:
 
 def last_lines(output: bytes | bytearray, lines: int = 25) -> str:
     return "\n".join(output.decode(errors="replace").rstrip().splitlines()[-lines:])
+
+
+def end_of_log(log: Path) -> str:
+    """For an error's detail. Empty if the log is."""
+    lines = last_lines(tail(log))
+    return lines and f"The end of {log}:\n{lines}"

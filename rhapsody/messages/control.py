@@ -98,24 +98,49 @@ class Judged(Question):
     """Answered behind the `Replays` for all that was submitted before."""
 
 
-class FindAnswer(Question):
-    """The result is what an earlier run was answered, if that holds. The answer is what the services are now."""
+class FindAnswers(Question):
+    """The results are what earlier runs were answered in this window of calls, as far as that holds.
 
-    key: bytes
+    The answer is what the services are now, and the results' keys.
+    """
+
+    window: bytes
 
 
-class KeepAnswer(Message):
+class KeepAnswers(Message):
     service: str
-    key: bytes
+    window: bytes
     services: dict[str, bytes]
-    """What they were before the call."""
-    value: Blob
+    """What they were before the calls."""
+    values: dict[bytes, Blob]
 
 
-class UsedUnseen(Question):
-    """Something other than a task uses this service, perhaps for a task: a replica, or a process that was forked."""
+class Used(Question):
+    """Of a service or the store, where the task's worker cannot see it. The use waits for the reply."""
 
+    task: int
     service: str
+
+
+class AwaitKey(Question):
+    """A wait on the store has lasted. Answered with a failure if it is a deadlock, and else after `KeyAwaited`."""
+
+    wait: tuple[str, int]
+    """Its node, and a number."""
+    task: int
+    rank: int
+    key: str
+    timed: bool
+
+
+class KeyAwaited(Message):
+    wait: tuple[str, int]
+
+
+class Leaving(Message):
+    """Whether the script does nothing more than wait for its tasks to end."""
+
+    leaving: bool
 
 
 class Launch(Struct):
@@ -130,6 +155,7 @@ class Launch(Struct):
     policies: tuple[bytes, ...] = ()
     """Pickled."""
     fresh: bool = False
+    store_memory: int | None = None
 
 
 class Join(Struct):

@@ -74,8 +74,40 @@ class SchedulingPolicy(Protocol):
 
 
 class RoutingPolicy(Protocol):
-    def choose(self, loads: Mapping[int, int]) -> int:
-        """Picks one of the replicas that have room, given how many calls each has in hand."""
+    """Each gateway has one for each service."""
+
+    binds_early: bool
+    """A call is routed as it arrives, and waits for that replica. Otherwise it is routed when some have room."""
+    reads_prompts: bool
+
+    def choose(self, loads: Mapping[int, int], prompt: bytes, behind: int) -> int:
+        """Picks a replica, given how many calls each has in hand, and how many more are about to be routed."""
+
+
+class ServiceView(Struct):
+    name: str
+    generation: int
+    now: float
+    least: int
+    most: int
+    target: int
+    """The latest decision."""
+    ready: int
+    starting: int
+    running: int
+    """The calls that replicas are working on."""
+    queued: int
+    """The calls that wait, in gateways and inside servers."""
+    start_seconds: float
+    """How long its latest replica took to become ready."""
+
+
+class ScalingPolicy(Protocol):
+    kind: str
+    """`"scale"`."""
+
+    def replicas(self, view: ServiceView) -> int:
+        """How many a service with `(min, max)` should have. Asked ten times a second."""
 
 
 class Host(Protocol):

@@ -46,11 +46,12 @@ class Replayed(Message):
 
 
 class Answered(Message):
-    """The script's own call of a service that resumes."""
+    """Some of the script's own calls of a service that resumes. A call outside a `map` is a window to itself."""
 
-    key: bytes
+    window: bytes
     services: dict[str, bytes]
-    value: Blob
+    values: dict[bytes, Blob]
+    """By a hash of the input."""
 
 
 class Started(Message):

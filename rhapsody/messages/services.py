@@ -1,8 +1,8 @@
 """Supervising services, and calling them."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from rhapsody.messages.allocation import Place, Shape, Slot
+from rhapsody.messages.allocation import Grant, Place, Shape, Slot
 from rhapsody.messages.base import Message
 from rhapsody.messages.tasks import Code
 from rhapsody.messages.values import Blob, Failure
@@ -16,11 +16,30 @@ NOT_A_POOL = Failure(
 )
 
 
+GAVE_UP = "gave up on this call"
+NOT_A_MODEL = Failure("unfit", "runs a command, which has no methods to broadcast to")
+
+
+def url_variable(service: str) -> str:
+    letters = (letter if letter.isascii() and letter.isalnum() else "_" for letter in service)
+    return f"RHAPSODY_SERVICE_{''.join(letters).upper()}_URL"
+
+
+class ServerPlan(Struct, array_like=True, frozen=True):
+    """What a service with a `command` has beyond the others."""
+
+    command: tuple[str, ...]
+    ready: str | None
+    path: str
+    stall_timeout: float
+    call_timeout: float
+
+
 class ServicePlan(Struct, array_like=True):
     name: str
     shape: Shape
     model: Code | None
-    """Called without arguments, it builds the model. A pool has none."""
+    """Called without arguments, it builds the model. A pool or a server has none."""
     workdir: str
     replicas: int = 1
     max_batch: int = 1
@@ -36,12 +55,54 @@ class ServicePlan(Struct, array_like=True):
     stage: tuple[str, ...] = ()
     content: bytes = b""
     """A hash of its code, its arguments and the files that they name."""
+    server: ServerPlan | None = None
+    most: int = 0
+    """How far it may grow beyond `replicas`, if this is more."""
+    priority: int = 0
+    routing: str = "least_loaded"
+    max_queue: int = 1024
+
+    @property
+    def is_pool(self) -> bool:
+        return self.model is None and self.server is None
 
 
 class StartReplica(Message):
     replica: int
+    grant: Grant
+    plan: ServicePlan
+    delay: float = 0.0
+    """Seconds to wait first, so that not all servers read their weights at the same moment."""
+
+
+class StartRank(Message):
+    """Asks a node's agent for one process of a server, which lives as long as this channel."""
+
+    replica: int
+    rank: int
     slot: Slot
     plan: ServicePlan
+    values: dict[str, str]
+    """For the placeholders."""
+
+
+class RankUp(Message):
+    pid: int
+    key: str
+    """What the server was given as its own API key."""
+
+
+class Guard(Message):
+    """Asks the gateway to wait until this server is ready, to let calls through to it, and to watch its progress.
+
+    It answers `ReplicaLoaded`, and `ReplicaGone` if the server must end or has finished its calls after `StopReplica`.
+    """
+
+    service: str
+    replica: int
+    server: ServerPlan
+    port: int
+    rank: RankUp
 
 
 class StopReplica(Message):
@@ -69,6 +130,8 @@ class ReplicaUp(Message):
 
 class ReplicaLoaded(Message):
     replica: int
+    door: str = ""
+    """For a server, the service's URL on its node."""
 
 
 class Applied(Message):
@@ -95,6 +158,26 @@ class Routes(Message):
     replicas: dict[int, str]
     """The node of each ready replica."""
     closed: Failure | None = None
+    server: ServerPlan | None = None
+    doors: dict[int, str] = field(default_factory=dict)
+    """Of a server's replicas, also those that still finish their calls."""
+    routing: str = "least_loaded"
+    max_queue: int = 1024
+    least: int = 1
+    most: int = 1
+
+
+class Load(Message):
+    """What one gateway has of a service's calls. It holds until the next, and is sent if the service can scale."""
+
+    node: str
+    service: str
+    generation: int
+    running: int
+    """Sent to replicas, and not answered yet."""
+    queued: int
+    queued_inside: int
+    """Of all that are running, those that this node's servers say are only waiting."""
 
 
 class ServiceFailed(Message):
@@ -107,7 +190,17 @@ class Calls(Message):
 
     service: str
     generation: int
-    calls: list[tuple[int, bytes]]
+    calls: list[tuple[int, bytes, bytes]]
+    """Each call's id and input, and its prompt if the routing reads that."""
+    for_server: bool = False
+    """The inputs are JSON and not pickles."""
+
+
+class Withdraw(Message):
+    """Nobody waits for these calls any more. Those that can be stopped are answered as cancelled."""
+
+    service: str
+    calls: list[int]
 
 
 class Answers(Message):

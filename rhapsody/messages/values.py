@@ -42,6 +42,7 @@ Reason = Literal[
     "serialization",
     "output",
     "node_lost",
+    "hang",
     "deadlock",
     "walltime",
     "shutdown",

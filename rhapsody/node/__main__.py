@@ -17,6 +17,7 @@ from rhapsody.node.agent import Agent
 from rhapsody.node.daemons import RayDaemon, own_address
 from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.wire import sockets
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
 
 
@@ -39,7 +40,7 @@ async def serve(join: Join, place: Place, heartbeat: Heartbeat) -> None:
         agent = Agent(place, len(node.cores), ray, controller.send)
         controller.send(NodeUp(node))
 
-    loop.spawn(connect())
+    spawn(connect())
     await ended
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import Callable, Hashable
 
 from rhapsody import plugins
@@ -11,11 +12,13 @@ from rhapsody.messages.control import Heeding, Probe, Signalled, Stop
 from rhapsody.messages.plugins import ReplicaRunner, Runner
 from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
 from rhapsody.messages.tasks import Evict, Kill, Outcome, Recall, Report, Run, Vacate, Vacated
-from rhapsody.node import loop
-from rhapsody.node.daemons import GatewayDaemon, RayDaemon
+from rhapsody.node.daemons import RayDaemon
+from rhapsody.node.endpoints import Endpoints
 from rhapsody.node.guard import runtime_named
 from rhapsody.node.pool_hubs import PoolHubs
-from rhapsody.wire import flags
+from rhapsody.wire import flags, sockets
+from rhapsody.wire.background import spawn
+from rhapsody.wire.channel import Listener
 
 EXIT_SECONDS = 30.0
 """How long a GPU waits for a killed process, which can be stuck in the driver for good."""
@@ -57,7 +60,7 @@ class _IdleRunners:
         if runner in self._keys:
             grant = self._remove(runner)
         if gpus_of(grant) and (exited := getattr(runner, "exited", None)):
-            waiting = loop.spawn(_exit(exited, grant))
+            waiting = spawn(_exit(exited, grant))
             self._closing[waiting] = grant
             waiting.add_done_callback(self._closing.pop)
 
@@ -119,7 +122,8 @@ class Agent:
         self._tell = tell
         self.ray = ray
         self.pools = PoolHubs(place, ray)
-        self._gateway = GatewayDaemon(place)
+        self._endpoints = Endpoints(place, ray)
+        Listener.at(place, sockets.RANKS, self._host_rank)
         self._idle = _IdleRunners(limit=2 * cores + 4)
         self._runners: dict[int, Runner] = {}
         self._tenancies: dict[Runner, _Tenancy] = {}
@@ -146,7 +150,7 @@ class Agent:
                 vacated = self._idle.vacate(command.grant, command.run and flavour_of(command.run))
                 vacated.add_done_callback(lambda _: self._tell(Vacated(command.holder, self.place.node)))
             case Evict():
-                loop.spawn(self._answer_after(self._idle.evict(flavour_of(command.run)), command.holder))
+                spawn(self._answer_after(self._idle.evict(flavour_of(command.run)), command.holder))
             case StartReplica():
                 self.replicas[command.replica] = plugins.load("runtimes", command.plan.runtime)(self, command)
             case Apply() if command.replica in self.replicas:
@@ -154,7 +158,7 @@ class Agent:
             case StopReplica() if command.replica in self.replicas:
                 self.replicas[command.replica].stop()
             case Routes():
-                self._gateway.publish(command)
+                self._endpoints.on_routes(command)
                 self.pools.publish(command)
             case Stop():
                 self._stopping = True
@@ -192,6 +196,11 @@ class Agent:
         if exited:
             await asyncio.wait([exited], timeout=EXIT_SECONDS)
         self._tell(Vacated(holder, self.place.node))
+
+    def _host_rank(self, sock: socket.socket) -> None:
+        from rhapsody.node.server_process import ServerProcess
+
+        ServerProcess(self.place, sock)
 
     def _watch_flags(self) -> None:
         asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._watch_flags)

@@ -1,23 +1,24 @@
-"""The processes that a node starts on first use: the gateway, and the one that hosts Ray."""
+"""The processes that a node starts on first use: the gateway, the store, and the one that hosts Ray."""
 
 import asyncio
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import json
 
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
+from rhapsody.messages.base import Message
 from rhapsody.messages.control import RayUp
-from rhapsody.messages.services import Routes
 from rhapsody.node.child import Child, python
 from rhapsody.wire import sockets
 from rhapsody.wire.channel import Channel
 from rhapsody.wire.ray_settings import ray_settings, token_path
 
 RAY_START_SECONDS = 300
-_MOST_GATEWAY_DEATHS = 10
+_MOST_DEATHS = 10
 
 _KEEP_GPU_MASKS = {
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
@@ -25,43 +26,65 @@ _KEEP_GPU_MASKS = {
 }
 
 
-class GatewayDaemon:
-    """The socket is ours, so callers can connect before the gateway is up, and while it is replaced."""
+class Daemon:
+    """Its sockets are ours, so clients can connect before it is up, and while it is replaced."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self._listener = sockets.listen(place, sockets.GATEWAY)
-        self._routes: dict[str, Routes] = {}
-        self._channel: Channel | None = None
+    def __init__(self, place: Place, name: str, entry: str) -> None:
+        self._place, self._name, self._entry = place, name, entry
+        self._loop = asyncio.get_running_loop()
+        self._listener = sockets.listen(place, name)
+        self._ports: dict[str, socket.socket] = {}
+        self._news: dict[str, Message] = {}
+        self._link: tuple[Channel, socket.socket] | None = None
         self._deaths = 0
-        asyncio.get_running_loop().add_reader(self._listener, self._start)
+        self._loop.add_reader(self._listener, self._start)
 
-    def publish(self, routes: Routes) -> None:
-        self._routes[routes.service] = routes
-        if self._channel:
-            self._channel.send(routes)
+    def publish(self, topic: str, message: Message) -> None:
+        """A new process gets the latest on each topic."""
+        self._news[topic] = message
+        if self._link:
+            self._link[0].send(message)
+
+    def url(self, name: str, ip: str) -> str:
+        """Of an HTTP port, which is opened the first time."""
+        if name not in self._ports:
+            self._ports[name] = socket.create_server((ip, 0), backlog=socket.SOMAXCONN)
+            if self._link:
+                self._hand_over(name)
+            else:
+                self._loop.add_reader(self._ports[name], self._start)
+        return f"http://{ip}:{self._ports[name].getsockname()[1]}"
 
     def _start(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._listener)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            fds = (self._listener.fileno(), theirs.fileno())
-            Child(
-                python("rhapsody.node.gateway_main", json.encode(self._place).decode(), *fds),
-                self._on_exit,
-                pass_fds=fds,
-            )
-        self._channel = Channel(ours, lambda *_: None, lambda _: None)
-        for routes in self._routes.values():
-            self._channel.send(routes)
+        for listener in (self._listener, *self._ports.values()):
+            self._loop.remove_reader(listener)
+        (ours, theirs), (ports, their_ports) = socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, their_ports:
+            fds = (self._listener.fileno(), theirs.fileno(), their_ports.fileno())
+            argv = python("rhapsody.node.daemon_main", self._entry, json.encode(self._place).decode(), *fds)
+            Child(argv, self._on_exit, pass_fds=fds, cwd="/")
+        self._link = Channel(ours, lambda *_: None, lambda _: None), ports
+        for message in self._news.values():
+            self._link[0].send(message)
+        for name in self._ports:
+            self._hand_over(name)
+
+    def _hand_over(self, name: str) -> None:
+        assert self._link
+        with suppress(ConnectionError):  # its successor gets it
+            socket.send_fds(self._link[1], [name.encode()], [self._ports[name].fileno()])
 
     def _on_exit(self, returncode: int) -> None:
-        self._channel = None
+        assert self._link
+        self._link[1].close()
         self._deaths += 1
-        asyncio.get_running_loop().call_later(60, self._forgive)
-        if self._deaths > _MOST_GATEWAY_DEATHS:
-            raise RhapsodyError(f"the gateway on {self._place.node} has died {self._deaths} times in a minute")
-        asyncio.get_running_loop().add_reader(self._listener, self._start)
+        self._loop.call_later(60, self._forgive)
+        if self._deaths > _MOST_DEATHS:
+            raise RhapsodyError(f"the {self._name} on {self._place.node} has died {self._deaths} times in a minute")
+        if os.path.isdir(self._place.scratch):  # or the keeper is clearing up
+            self._start()
+        else:
+            self._link = None
 
     def _forgive(self) -> None:
         self._deaths -= 1

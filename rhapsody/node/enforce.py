@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from rhapsody.messages.allocation import Place, Slot
 from rhapsody.slurm.srun import without_step
+from rhapsody.wire import tokens
+from rhapsody.wire.addresses import Addresses
 
 GPU_MASKS = (
     "CUDA_VISIBLE_DEVICES",
@@ -47,6 +49,11 @@ def adopt_run_environment(place: Place) -> None:
         os.environ.pop(name, None)
     with suppress(FileNotFoundError), open(os.path.join(place.scratch, "environment"), "wb") as file:
         marshal.dump((original, dict(os.environ)), file)
+
+
+def adopt_addresses(here: Addresses, holder: int) -> None:
+    """For the functions or the model in this process."""
+    os.environ.update(here.added_to(os.environ), **{tokens.VARIABLE: tokens.mint(here.secret, holder)})
 
 
 def run_environment(place: Place) -> dict[str, str]:

@@ -16,9 +16,9 @@ from rhapsody.journal import segments
 from rhapsody.messages.services import StartEngine
 from rhapsody.messages.surroundings import Surroundings, surroundings_of
 from rhapsody.messages.values import Failure
-from rhapsody.node import loop
 from rhapsody.node.child import Child, python
 from rhapsody.node.preparation import in_background, mask_of, prepare
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
 
 _serials = count(1)
@@ -44,7 +44,7 @@ class EngineProcess:
         self._preparing: asyncio.Task[None] | None = None
         argv = python("rhapsody.runtimes.engines.main", theirs.fileno())
         if wanted := surroundings_of(start.plan):
-            self._preparing = loop.spawn(self._start_in(wanted, start, argv, env, theirs))
+            self._preparing = spawn(self._start_in(wanted, start, argv, env, theirs))
             self._preparing.add_done_callback(lambda _: theirs.close())
         else:
             self._start(start, argv, env, theirs)
@@ -54,14 +54,14 @@ class EngineProcess:
             self._child.stop()
         elif self._preparing and self._preparing.cancel():
             self._preparing = None
-            loop.spawn(self._clear_away(Failure("unavailable", "was stopped")))
+            spawn(self._clear_away(Failure("unavailable", "was stopped")))
 
     async def _start_in(
         self, wanted: Surroundings, start: StartEngine, argv: list[str], env: dict[str, str], theirs: socket.socket
     ) -> None:
         preparation = await in_background(lambda: prepare(wanted, start.place))
         if isinstance(preparation, Failure):
-            loop.spawn(self._clear_away(preparation))
+            spawn(self._clear_away(preparation))
             return
         # Ray's settings keep the pool closed to others, so setup cannot change them.
         env = preparation.apply(env) | {name: value for name, value in env.items() if name.startswith("RAY_")}
@@ -81,7 +81,7 @@ class EngineProcess:
             self.channel.send(replace(start, folder=self._folders[0], disk=self._folders[1]))
         except OSError as error:
             failure = Failure("launch", f"could not start on {self._node}: {failures.summary(error)}")
-            loop.spawn(self._clear_away(failure))
+            spawn(self._clear_away(failure))
         theirs.close()
 
     def _on_hang_up(self, _: Channel) -> None:
@@ -89,14 +89,13 @@ class EngineProcess:
 
     def _on_returncode(self, returncode: int) -> None:
         self.channel.drain()
-        loop.spawn(self._clear_away(failures.ended(returncode, f"on {self._node}")))
+        spawn(self._clear_away(failures.ended(returncode, f"on {self._node}")))
 
     async def _clear_away(self, failure: Failure) -> None:
         self.channel.close()
         for folder in self._folders:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-        lines = segments.last_lines(segments.tail(self._log))
-        self._on_exit(replace(failure, detail=failure.detail or (lines and f"The end of {self._log}:\n{lines}")))
+        self._on_exit(replace(failure, detail=failure.detail or segments.end_of_log(self._log)))
 
 
 def _disk(scratch: str) -> str:

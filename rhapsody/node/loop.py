@@ -2,12 +2,9 @@
 
 import asyncio
 import resource
-from collections.abc import Coroutine
 from typing import Any
 
 from rhapsody.node.keeper import END
-
-_background: set[asyncio.Task[None]] = set()
 
 
 def until_ended() -> "asyncio.Future[str]":
@@ -16,7 +13,9 @@ def until_ended() -> "asyncio.Future[str]":
     ended: asyncio.Future[str] = loop.create_future()
 
     def on_error(loop: asyncio.AbstractEventLoop, details: dict[str, Any]) -> None:
-        if not ended.done():
+        if "socket" in details or "transport" in details:  # one connection's trouble, as with a stranger's flood
+            loop.default_exception_handler(details)
+        elif not ended.done():
             ended.set_exception(details.get("exception") or RuntimeError(details["message"]))
 
     loop.set_exception_handler(on_error)
@@ -30,17 +29,3 @@ def until_ended() -> "asyncio.Future[str]":
 def end(ended: "asyncio.Future[str]", cause: str) -> None:
     if not ended.done():
         ended.set_result(cause)
-
-
-def spawn(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    """A background task whose error reaches the loop's handler at once."""
-
-    def on_done(task: asyncio.Task[None]) -> None:
-        _background.discard(task)
-        if not task.cancelled():
-            task.result()
-
-    task = asyncio.create_task(work)
-    _background.add(task)
-    task.add_done_callback(on_done)
-    return task

@@ -20,6 +20,7 @@ from rhapsody.messages.services import SpawnActor
 from rhapsody.node import loop
 from rhapsody.node.raylet import start_raylet
 from rhapsody.wire import sockets
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel, Listener
 from rhapsody.wire.relay import Relay, relay_name
 
@@ -72,7 +73,7 @@ def _serve_actor(place: Place, sock: socket.socket) -> None:
         while actors:
             ray.kill(actors.pop())
 
-    channel = Channel(sock, lambda _, requests: loop.spawn(run(requests[0])), on_close)
+    channel = Channel(sock, lambda _, requests: spawn(run(requests[0])), on_close)
 
 
 async def serve(node: Node, place: Place, across_nodes: bool, agent_fd: int) -> None:

@@ -3,34 +3,48 @@
 import concurrent.futures
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count, groupby
-from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rhapsody.client import content, failures, pickling
 from rhapsody.client.callbacks import Callbacks
 from rhapsody.client.futures import Future, recorded, when_done
-from rhapsody.client.keys import Keys
 from rhapsody.client.link import Link
 from rhapsody.client.unretrieved import Unretrieved
 from rhapsody.errors import SpecError
-from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.control import FindAnswer, KeepAnswer, Question, Reply, Scale, StartService, UsedUnseen
-from rhapsody.messages.services import MOST_CALL_BYTES, Answers, Calls
-from rhapsody.messages.values import ENDED_WITH_THE_RUN, Blob, Failure
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Question, Reply, Scale, StartService
+from rhapsody.messages.services import MOST_CALL_BYTES, Answers, Calls, Withdraw
+from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
+from rhapsody.serving.formats import prompt_of, to_json
 from rhapsody.serving.pool_clients import PoolClients
+from rhapsody.serving.replay import Replay, Ticket, Window
 from rhapsody.specs.units import format_size
 from rhapsody.wire import sockets
 
 _URGENT_BELOW = 4
 """With more calls than this in flight, a new one waits a moment for company."""
 
+MOST_OPEN_CALLS, _MOST_OPEN_BYTES = 16_384, 1 << 30
+"""Of one process at one service. With more, a new call waits."""
+_LARGE_BYTES = 64 << 10
+_ROOM_POLL_SECONDS = 0.002
+
 Target = tuple[str, int]
 """A service's name and generation."""
+
+
+class Recipient(NamedTuple):
+    target: Target
+    is_server: bool
+    reads_prompts: bool
+
 
 _callers: dict[str, "Caller"] = {}
 _callers_lock = threading.Lock()
@@ -45,23 +59,26 @@ os.register_at_fork(after_in_child=_forget_in_forked_child)
 
 
 class CallFuture(Future):
-    target: Target
-    input: bytes
+    id: int
+    recipient: Recipient
+    input = prompt = b""
+    needs: list[concurrent.futures.Future[Any]]
     sent = resent = False
-    content = b""
-    """Its key, if the call is recorded."""
-    services: dict[str, bytes] | None = None
-    """What they were when no earlier answer was found."""
+    ticket: Ticket | None = None
+    """Set if its answer is to be recorded."""
+
+    @property
+    def service(self) -> str:
+        return self.recipient.target[0]
 
     def subject(self) -> str:
-        return f"service {self.target[0]!r}"
+        return f"service {self.service!r}"
 
     def running(self) -> bool:
         return not self.done()
 
     def end_with(self, failure: Failure) -> None:
-        service = self.target[0]
-        self.fail(failures.to_exception(failure, self.subject(), self.source.run_dir, service), object())
+        self.fail(failures.to_exception(failure, self.subject(), self.source.run_dir, self.service), object())
 
 
 class Owner(Protocol):
@@ -88,8 +105,9 @@ class Caller:
         self.pools = PoolClients(place)
         self.is_the_scripts = session is not None
         self._session = session
-        self._keys = Keys()
-        self._reported: set[str] = set()
+        self.replay = Replay(place, session.link) if session else None
+        self._open: defaultdict[str, dict[int, None]] = defaultdict(dict)
+        self._large: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._control = session.link if session else None
         self._gateway: Link | None = None
         self._ids = count()
@@ -102,31 +120,52 @@ class Caller:
         with _callers_lock:
             return _callers.get(place.scratch) or Caller(place)
 
-    def call(self, target: Target, value: object, resumes: bool = False) -> CallFuture:
-        future = CallFuture(self)
-        future.target = target
-        needs: list[concurrent.futures.Future[Any]] = []
-        try:
-            future.input = pickling.dumps(value, needs)
-        except Exception as error:
-            raise SpecError(f"a call to {future.subject()} cannot be pickled: {failures.summary(error)}") from error
-        if len(future.input) > MOST_CALL_BYTES:
-            raise SpecError(f"a call to {future.subject()} takes at most {format_size(MOST_CALL_BYTES)}. Pass a path")
-        if resumes and self._session:
-            with self._connecting:
-                future.content = self._keys.next(target[0].encode() + b"\0" + content.content_of(value))
-        call = next(self._ids)
-        self.pending[call] = future
-        if needs:
-            self._send_after(call, future, needs, len(needs) - 1)
-        else:
-            self._look_up(call, future)
+    def call(self, recipient: Recipient, value: object, resumes: bool = False) -> CallFuture:
+        future = self.prepare(recipient, value)
+        opened = self._open[future.service]
+        if len(opened) >= MOST_OPEN_CALLS:
+            self._wait_while(lambda: len(opened) >= MOST_OPEN_CALLS)
+        self.start(future, self.replay.key_of_call(future.service, value) if resumes and self.replay else b"")
         return future
 
-    def report_unseen_use(self, service: str) -> None:
-        if service not in self._reported:
-            self.ask(UsedUnseen(0, service))
-            self._reported.add(service)
+    def prepare(self, recipient: Recipient, value: object) -> CallFuture:
+        """A call that holds a copy of the value, and is not sent yet."""
+        future = CallFuture(self)
+        future.id, future.recipient, future.needs = next(self._ids), recipient, []
+        try:
+            future.input = _encoded(value, recipient.is_server, future.needs)
+        except Exception as error:
+            how = "written as JSON" if recipient.is_server else "pickled"
+            raise SpecError(f"a call to {future.subject()} cannot be {how}: {failures.summary(error)}") from error
+        if recipient.reads_prompts:
+            future.prompt = prompt_of(value)
+        if len(future.input) > _LARGE_BYTES:
+            if len(future.input) > MOST_CALL_BYTES:
+                cause = f"takes at most {format_size(MOST_CALL_BYTES)}. Pass a path"
+                raise SpecError(f"a call to {future.subject()} {cause}")
+            large = self._large[future.service]
+            self._wait_while(lambda: sum(large.copy().values()) >= _MOST_OPEN_BYTES)
+        return future
+
+    def start(self, future: CallFuture, key: bytes = b"") -> None:
+        """With a key, the answer of an earlier run will do."""
+        self.pending[future.id] = future
+        if future.needs:
+            self._send_after(future, key, len(future.needs) - 1)
+        else:
+            self._look_up(future, key)
+
+    def start_together(self, futures: list[CallFuture]) -> None:
+        """In one message, so that the routing sees them all."""
+        self.pending |= {future.id: future for future in futures}
+        self._send(futures, urgent=len(futures) > 1)
+
+    def withdraw(self, futures: list[CallFuture]) -> None:
+        """Of one service. A generator's finalizer may call this on any thread."""
+        for future in futures:
+            future.abandon()
+        if (gateway := self._gateway) and (open_calls := [future.id for future in futures if not future.done()]):
+            gateway.post(Withdraw(futures[0].service, open_calls), urgent=False)
 
     def ask(self, question: Question) -> Reply:
         with self._connecting:
@@ -151,70 +190,79 @@ class Caller:
         for call in list(self.pending):
             self._refuse(call, ENDED_WITH_THE_RUN)
 
-    def _look_up(self, call: int, future: CallFuture) -> None:
-        if future.content and self._session:
-            self._session.link.ask_then(FindAnswer(0, future.content), partial(self._on_looked_up, call, future))
+    def _wait_while(self, is_full: Callable[[], bool]) -> None:
+        while is_full() and not self._closed:
+            self.flush()
+            time.sleep(_ROOM_POLL_SECONDS)
+
+    def _look_up(self, future: CallFuture, key: bytes) -> None:
+        if key and self.replay:
+            self.replay.look_up(future.service, key, partial(self._on_looked_up, future))
         else:
-            self._send(call, future)
+            self._send([future])
 
-    def _on_looked_up(self, call: int, future: CallFuture, reply: Reply) -> None:
-        if reply.results:
-            future.input = b""
-            future.succeed(reply.results[0])
-            self.pending.pop(call, None)
-        elif reply.failure:
-            self._refuse(call, reply.failure)
+    def _on_looked_up(self, future: CallFuture, window: Window) -> None:
+        if (answer := window.known.get(b"")) is None:
+            future.ticket = window, b""
+            self._send([future])
         else:
-            future.services = reply.answer
-            self._send(call, future)
+            future.succeed(answer)
+            self._forget(future)
 
-    def _record(self, future: CallFuture, answer: Blob) -> None:
-        """Ahead of whatever the script submits in reply. An answer that finds no room is asked for again next time."""
-        if self._session and future.services is not None:
-            with suppress(OSError):
-                value = segments.to_blob(self.run_dir, self.place.node, answer) if type(answer) is bytes else answer
-                self._session.link.post(KeepAnswer(future.target[0], future.content, future.services, value), False)
-
-    def _send(self, call: int, future: CallFuture) -> None:
+    def _send(self, futures: list[CallFuture], urgent: bool = False) -> None:
         # Under the lock, so that a call is either sent again by `_on_gateway_gone` or sent to the next gateway.
         with self._connecting:
             if self._closed:
-                self._refuse(call, ENDED_WITH_THE_RUN)
+                for future in futures:
+                    self._refuse(future.id, ENDED_WITH_THE_RUN)
                 return
             if self._gateway is None:
                 sock = sockets.dial(self.place, self.place.node, sockets.GATEWAY)
                 self._gateway = Link(sock, self._on_answers, self._on_gateway_gone, _pack)
                 self._gateway.open()
-            future.sent = True
-            self._gateway.post((future.target, (call, future.input)), len(self.pending) <= _URGENT_BELOW)
+            recipient, calls = futures[0].recipient, []
+            opened = self._open[recipient.target[0]]
+            for future in futures:
+                future.sent, opened[future.id] = True, None
+                calls.append((future.id, future.input, future.prompt))
+                if len(future.input) > _LARGE_BYTES:
+                    self._large[future.service][future.id] = len(future.input)
+            self._gateway.post((recipient, calls), urgent or len(self.pending) <= _URGENT_BELOW)
 
-    def _send_after(
-        self, call: int, future: CallFuture, needs: list[concurrent.futures.Future[Any]], last: int
-    ) -> None:
+    def _send_after(self, future: CallFuture, key: bytes, last: int) -> None:
         """Sends the call once the futures in its input are done."""
+        needs = future.needs
         while last >= 0 and needs[last].done():
             last -= 1
         if last >= 0:
-            when_done(needs[last], lambda _: self._send_after(call, future, needs, last))
+            when_done(needs[last], lambda _: self._send_after(future, key, last))
             return
+        future.needs = []
         filled = fill(future.input, needs, self.run_dir)
+        if future.recipient.is_server and not isinstance(filled, Failure):
+            try:
+                filled = to_json(pickling.loads(filled))
+            except Exception as error:
+                filled = Failure(
+                    "unfit", f"was not called: its input cannot be written as JSON: {failures.summary(error)}"
+                )
         if isinstance(filled, Failure):
-            self._refuse(call, filled)
+            self._refuse(future.id, filled)
         else:
             future.input = filled
-            future.content = future.content and content.with_results(future.content, needs, self.run_dir)
-            self._look_up(call, future)
+            self._look_up(future, key and content.with_results(key, needs, self.run_dir))
 
     def _on_answers(self, message: Answers) -> None:
+        pending = self.pending
+        if self.replay and self.replay.is_used:
+            answered = ((pending.get(call), answer) for call, answer in message.answers)
+            self.replay.keep((future.ticket, answer) for future, answer in answered if future and future.ticket)
         for call, answer in message.answers:
             if isinstance(answer, Failure):
                 self._refuse(call, answer)
-            elif future := self.pending.get(call):
-                future.input = b""
-                if future.content:
-                    self._record(future, answer)
+            elif future := pending.get(call):
                 future.succeed(answer)
-                self.pending.pop(call, None)
+                self._forget(future)
 
     def _on_gateway_gone(self) -> None:
         """Its agent starts another, which gets the open calls once more."""
@@ -225,13 +273,35 @@ class Caller:
                     self._refuse(call, Failure("unavailable", "is out of reach: the run or its gateway has ended"))
                 elif future.sent:
                     future.resent = True
-                    self._send(call, future)
+                    self._send([future])
 
     def _refuse(self, call: int, failure: Failure) -> None:
-        if (future := self.pending.get(call)) and not future.done():
-            future.input = b""
-            future.end_with(self._session.explain(failure) if self._session else failure)
-        self.pending.pop(call, None)
+        if future := self.pending.get(call):
+            if not future.done():
+                future.end_with(self._session.explain(failure) if self._session else failure)
+            self._forget(future)
+
+    def _forget(self, future: CallFuture) -> None:
+        service = future.recipient.target[0]
+        if len(future.input) > _LARGE_BYTES:
+            self._large[service].pop(future.id, None)
+        future.input = future.prompt = b""
+        future.ticket = None
+        self._open[service].pop(future.id, None)
+        self.pending.pop(future.id, None)
+
+
+def _encoded(value: object, as_json: bool, needs: list[concurrent.futures.Future[Any]]) -> bytes:
+    """A value that holds futures is pickled in any case, and becomes JSON when they are done."""
+    if not as_json:
+        return pickling.dumps(value, needs)
+    try:
+        return to_json(value)
+    except TypeError:
+        with suppress(Exception):
+            if (pickled := pickling.dumps(value, needs)) and needs:
+                return pickled
+        raise
 
 
 def fill(pickled: bytes, needs: list[concurrent.futures.Future[Any]], run_dir: str) -> bytes | Failure:
@@ -246,6 +316,10 @@ def fill(pickled: bytes, needs: list[concurrent.futures.Future[Any]], run_dir: s
     return pickling.with_results(pickled, results, run_dir) if results else pickled
 
 
-def _pack(items: list[tuple[Target, tuple[int, bytes]]]) -> Iterator[Calls]:
-    for (service, generation), calls in groupby(items, itemgetter(0)):
-        yield Calls(service, generation, [call for _, call in calls])
+def _pack(items: list[Any]) -> Iterator[Message]:
+    for recipient, group in groupby(items, lambda item: item[0] if type(item) is tuple else None):
+        if recipient is None:
+            yield from group
+        else:
+            service, generation = recipient.target
+            yield Calls(service, generation, [call for _, calls in group for call in calls], recipient.is_server)

@@ -2,13 +2,14 @@
 
 import concurrent.futures
 import os
-from collections import deque
+import time
 from collections.abc import Iterable, Iterator
 from operator import index
 from typing import Any
 
 from msgspec.structs import replace
 
+from rhapsody import plugins
 from rhapsody.client import content, failures, pickling, uses
 from rhapsody.client.digest import Keyed
 from rhapsody.client.futures import Future
@@ -16,12 +17,19 @@ from rhapsody.errors import SpecError
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Broadcast, CountReplicas, Question, Reply, Scale, StopService
-from rhapsody.messages.services import TAKES_NO_CALLS
+from rhapsody.messages.services import TAKES_NO_CALLS, url_variable
 from rhapsody.messages.values import Failure
-from rhapsody.serving.caller import Caller, Target, fill
+from rhapsody.serving.caller import Caller, Recipient, Target, fill
+from rhapsody.serving.mapping import Mapping
 from rhapsody.serving.replica import DRAIN_SECONDS
+from rhapsody.wire import addresses
+from rhapsody.wire.aside import report_unseen_use
 
-MAP_WINDOW = 512
+_LEAST_WINDOW, _MOST_WINDOW = 512, 65_536
+_WINDOW_PER_PLACE = 4
+"""Half of a window is in flight at the least, which leaves each replica a second round."""
+_START_SECONDS = 2.0
+"""How long a task waits for a service that the script may be about to start."""
 
 
 class ServiceHandle(Keyed):
@@ -37,33 +45,43 @@ class ServiceHandle(Keyed):
         self._target = target
         self._is_pool = is_pool
         self._resumes = resumes
+        self._recipient: Recipient | None = None
 
     def call(self, value: Any, /) -> Any:
-        """The model's output for one input."""
+        """The model's output for one input, or the server's reply to it."""
         return self.submit(value).result()
 
     def submit(self, value: Any, /) -> Future:
         """`call`, as a future."""
         self._refuse_if_pool()
-        return self._use().call(self._target, value, self._resumes)
+        return self._use().call(self._recipient or self._find(), value, self._resumes)
 
-    def map(self, values: Iterable[Any], /) -> Iterator[Any]:
-        """The outputs in order. `values` is read only a bounded number of items ahead."""
+    def map(
+        self, values: Iterable[Any], /, *, return_exceptions: bool = False, window: int | None = None
+    ) -> Iterator[Any]:
+        """The outputs in order. `values` is read at most `window` items ahead.
+
+        With `return_exceptions`, an item that fails gives its exception in place of an output.
+        """
+        return self._map(values, return_exceptions, window, label="")
+
+    def _map(self, values: Iterable[Any], return_exceptions: bool, window: int | None, label: str) -> Iterator[Any]:
         self._refuse_if_pool()
-        return self._map(values)
+        if window is not None and not (hasattr(window, "__index__") and window > 0):
+            raise SpecError(f"window takes a number of items from 1, not {window!r:.80}")
+        caller = self._use()
+        key = caller.replay.key_of_map(self.name, label) if self._resumes and caller.replay else b""
+        mapping = Mapping(caller, self._recipient or self._find(), lambda: window or self._usual_window(), key)
+        return mapping.run(values, return_exceptions)
 
-    def _map(self, values: Iterable[Any]) -> Iterator[Any]:
-        window: deque[Future] = deque()
-        try:
-            for value in values:
-                window.append(self.submit(value))
-                while window and (len(window) >= MAP_WINDOW or window[0].done()):
-                    yield window.popleft().result()
-            while window:
-                yield window.popleft().result()
-        finally:
-            for future in window:
-                future.abandon()
+    @property
+    def url(self) -> str:
+        """This node's address for all replicas, with no path. It takes the run's token."""
+        self._refuse_if_pool()
+        self._use()
+        if url := self._addresses().variables.get(url_variable(self.name)):
+            return url
+        raise self._error(Failure("unavailable", "has no URL: it does not exist, is a pool, or has ended with the run"))
 
     def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method on every replica, between batches, and gives what each returned.
@@ -99,7 +117,7 @@ class ServiceHandle(Keyed):
         return client
 
     def scale(self, replicas: int, /) -> None:
-        """Sets the number of replicas, and returns at once. Those that go finish their calls first."""
+        """Sets the least and the most replicas, and returns at once. Those that go finish their calls first."""
         if not hasattr(replicas, "__index__") or not 0 < replicas < 2**31:
             raise SpecError(f"a service takes 1 or more replicas, not {replicas!r}. To end it, use stop()")
         self._use("scaled")
@@ -113,7 +131,7 @@ class ServiceHandle(Keyed):
     def stop(self) -> None:
         """Lets this process's calls finish, ends the replicas, and returns when their resources are free."""
         self._use("stopped")
-        ours = [future for future in list(self._caller.pending.values()) if future.target[0] == self.name]
+        ours = [future for future in list(self._caller.pending.values()) if future.service == self.name]
         concurrent.futures.wait(ours, DRAIN_SECONDS)
         self._caller.pools.leave(self._target)
         self._caller.ask(StopService(0, *self._target))
@@ -136,8 +154,28 @@ class ServiceHandle(Keyed):
         """`doubt` names an effect on the service, which a task that replayed would not have."""
         caller = self._caller
         if not caller.is_the_scripts and not uses.note(self.name, doubt):
-            caller.report_unseen_use(self.name)
+            report_unseen_use(caller.place, self.name)
         return caller
+
+    def _addresses(self) -> addresses.Addresses:
+        scratch, deadline = self._caller.place.scratch, time.monotonic() + _START_SECONDS
+        while (
+            self.name not in (here := addresses.read(scratch)).services and here.secret and time.monotonic() < deadline
+        ):
+            time.sleep(0.02)
+        return here
+
+    def _find(self) -> Recipient:
+        """It is for the gateway to refuse a service that does not exist."""
+        is_server, routing, _ = self._addresses().services.get(self.name, (False, "least_loaded", 0))
+        recipient = Recipient(self._target, is_server, plugins.load("policies", routing).reads_prompts)
+        if self._target[1]:  # a name alone may come to mean another kind of service
+            self._recipient = recipient
+        return recipient
+
+    def _usual_window(self) -> int:
+        _, _, places = addresses.read(self._caller.place.scratch).services.get(self.name, (False, "", 0))
+        return min(max(_WINDOW_PER_PLACE * places, _LEAST_WINDOW), _MOST_WINDOW)
 
     def _refuse_if_pool(self) -> None:
         if self._is_pool:

@@ -14,10 +14,10 @@ from rhapsody.client import failures, pickling
 from rhapsody.client.coroutines import awaited
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.services import MOST_CALL_BYTES, Applied, Apply, Batch, BatchDone, StopReplica
+from rhapsody.messages.services import Applied, Apply, Batch, BatchDone, StopReplica
 from rhapsody.messages.tasks import Ready
 from rhapsody.messages.values import Failure
-from rhapsody.specs.units import format_size
+from rhapsody.serving.formats import dump_output, load_input
 from rhapsody.wire.connection import Connection
 
 DRAIN_SECONDS = 30.0
@@ -36,7 +36,12 @@ def build_model(model: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: 
 def answer(model: Model, inputs: list[bytes], place: Place) -> list[bytes | Failure]:
     """A batch that fails is tried again singly, so that one bad input fails one caller."""
     try:
-        outputs = awaited(model([pickling.loads(pickled) for pickled in inputs]))
+        values = list(map(load_input, inputs))
+        if Failure in map(type, values):
+            if len(inputs) == 1:
+                return values
+            return [answer(model, [data], place)[0] for data in inputs]
+        outputs = awaited(model(values))
         if not hasattr(outputs, "__iter__") or isinstance(outputs, str | bytes | dict):
             raise TypeError(f"{_name(model)} must return a list of outputs, not {type(outputs).__name__}")
         outputs = list(outputs)
@@ -47,22 +52,12 @@ def answer(model: Model, inputs: list[bytes], place: Place) -> list[bytes | Fail
             traceback.print_exc()
             return [failures.raised(error, place)]
     else:
-        return list(map(_pickle_output, outputs))
-    return [answer(model, [pickled], place)[0] for pickled in inputs]
+        return list(map(dump_output, outputs, inputs))
+    return [answer(model, [data], place)[0] for data in inputs]
 
 
 def _name(model: Model) -> str:
     return f"{type(model).__name__}.__call__"
-
-
-def _pickle_output(output: object) -> bytes | Failure:
-    try:
-        pickled = pickling.dumps(output)
-    except Exception as error:
-        return failures.mishap("serialization", "returned a value that cannot be pickled", error)
-    if len(pickled) > MOST_CALL_BYTES:
-        return Failure("serialization", f"returned more than {format_size(MOST_CALL_BYTES)}. Return a path")
-    return pickled
 
 
 class ReplicaLoop:
@@ -135,7 +130,7 @@ class ReplicaLoop:
         except Exception as error:
             traceback.print_exc()
             return Applied(apply.replica, apply.broadcast, failure=failures.raised(error, place))
-        pickled = _pickle_output(result)
+        pickled = dump_output(result)
         if isinstance(pickled, Failure):
             # The method has done its work, which is what a broadcast is for.
             pickled = pickling.dumps(None)

@@ -24,7 +24,13 @@ def remember_job_span(start: int, end: int) -> None:
 
 class ControllerProcess:
     def __init__(
-        self, run_dir: Path, cores: int | None, gpus: int | None, memory: int | None, policies: tuple[bytes, ...]
+        self,
+        run_dir: Path,
+        cores: int | None,
+        gpus: int | None,
+        memory: int | None,
+        policies: tuple[bytes, ...],
+        store_memory: int | None,
     ) -> None:
         if sys.platform != "linux":
             raise RhapsodyError("Rhapsody runs on Linux only")
@@ -36,6 +42,7 @@ class ControllerProcess:
             "gpus": gpus,
             "memory": memory,
             "policies": [b2a_base64(policy, newline=False).decode() for policy in policies],
+            "store_memory": store_memory,
             "fresh": _is_fresh(run_dir),
         }
         self._log = run_dir / RUN_LOG

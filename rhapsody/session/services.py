@@ -1,6 +1,7 @@
 """Starting a service."""
 
 import os
+import shutil
 import sys
 from functools import partial
 
@@ -9,7 +10,7 @@ from rhapsody.client.content import files_of
 from rhapsody.client.definitions import fingerprint
 from rhapsody.client.digest import atoms_as_bytes, hash_bytes
 from rhapsody.messages.control import StartService
-from rhapsody.messages.services import ServicePlan
+from rhapsody.messages.services import ServerPlan, ServicePlan
 from rhapsody.serving.caller import Caller
 from rhapsody.serving.handle import ServiceHandle
 from rhapsody.serving.replica import build_model
@@ -18,28 +19,40 @@ from rhapsody.submitting.cwd import cwd
 from rhapsody.submitting.templates import Templates
 
 _POOL_RUNTIMES = {"dask": "dask-replicas", "ray": "ray-pool-replicas"}
+_MODEL_BATCH, _SERVER_BATCH = 32, 256
 
 
 def start_service(spec: Service, templates: Templates, caller: Caller) -> ServiceHandle:
     plan, key = _plan(spec, templates)
-    named = (spec.args, dict(spec.kwargs), plan.container)
+    named = (spec.args, dict(spec.kwargs), plan.container, spec.command and _program_and_arguments(spec.command, plan))
     staged = [stamps.stamp(os.fsencode(path)) for path in plan.stage]
     plan.content = hash_bytes(key + files_of(named) + atoms_as_bytes(staged))
     reply = caller.ask(StartService(0, plan))
     if reply.failure:
         raise failures.to_exception(reply.failure, f"service {plan.name!r}", caller.run_dir, plan.name)
     caller.unretrieved.renew(plan.name)
-    return ServiceHandle(caller, (plan.name, reply.answer), key, is_pool=spec.model is None, resumes=bool(spec.resume))
+    resumes = bool(spec.command) if spec.resume is None else spec.resume
+    return ServiceHandle(caller, (plan.name, reply.answer), key, plan.is_pool, resumes)
+
+
+def _program_and_arguments(command: tuple[str, ...], plan: ServicePlan) -> tuple[str | None, ...]:
+    """What only `setup` puts on PATH is known by the setup's text alone."""
+    return None if plan.container else shutil.which(command[0], path=dict(plan.env).get("PATH")), *command
 
 
 def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:
     """The plan, and what the service adds to the key of a task that gets its handle."""
+    least, most = spec.replicas if isinstance(spec.replicas, tuple) else (spec.replicas, spec.replicas)
     plan = ServicePlan(
         name=spec.name,
         shape=spec._shape(),
         model=None,
         workdir=cwd(),
-        replicas=spec.replicas,
+        replicas=max(least, 1),
+        most=most,
+        priority=spec.priority,
+        routing=spec.routing,
+        max_queue=spec.max_queue,
         max_batch=0,
         restarts=spec.restarts,
         start_timeout=spec.start_timeout,
@@ -49,11 +62,15 @@ def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:
         stage=tuple(map(os.path.expanduser, spec.stage)),
     )
     environment = plan.env, plan.setup, plan.container, plan.stage
+    if spec.command:
+        plan.runtime, plan.max_batch = "servers", spec.max_batch or _SERVER_BATCH
+        plan.server = ServerPlan(spec.command, spec.ready, spec.path, spec.stall_timeout, spec.call_timeout)
+        return plan, hash_bytes(atoms_as_bytes((spec.name, environment, spec.command, spec.path, plan.workdir)))
     if spec.model is None:
         plan.runtime = _POOL_RUNTIMES[str(spec.runtime)]
         plan.import_path = tuple(map(os.path.abspath, sys.path))
         return plan, hash_bytes(atoms_as_bytes((spec.name, environment, spec.runtime)))
     snapshot = templates.snapshot(partial(build_model, spec.model, spec.args, dict(spec.kwargs)), spec.name)
-    plan.model, plan.max_batch = snapshot.code, spec.max_batch
+    plan.model, plan.max_batch = snapshot.code, spec.max_batch or _MODEL_BATCH
     named = fingerprint(None, spec.model.partition(":")[0]).key if isinstance(spec.model, str) else b""
     return plan, hash_bytes(snapshot.fingerprint.key + named + atoms_as_bytes((spec.name, environment)))

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from operator import index
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rhapsody.serving.handle import ServiceHandle
     from rhapsody.specs.service import Service
     from rhapsody.specs.task import Task
+    from rhapsody.store.client import Store
     from rhapsody.submitting.task_future import TaskFuture
 
 open_sessions: list["Session"] = []
@@ -32,7 +34,7 @@ class Session(concurrent.futures.Executor):
     """A run on the Slurm allocation that this script is in, or else on this machine.
 
     `cores`, `gpus` and `memory` state this machine's size in place of what is discovered.
-    Each of `policies` replaces the default of its kind.
+    Each of `policies` replaces the default of its kind. `store_memory` is the store's limit on each node.
     """
 
     def __init__(
@@ -43,8 +45,13 @@ class Session(concurrent.futures.Executor):
         gpus: int | None = None,
         memory: int | str | None = None,
         policies: Iterable[object] = (),
+        store_memory: int | str | None = None,
     ) -> None:
         size = _checked_size(cores, gpus, memory)
+        if store_memory is None:
+            store_limit = _bytes("RHAPSODY_STORE_MEMORY", os.environ.get("RHAPSODY_STORE_MEMORY") or None)
+        else:
+            store_limit = _bytes("store_memory", store_memory)
         pickled_policies: tuple[bytes, ...] = ()
         if policies != ():
             from rhapsody.session.policies import packed
@@ -53,7 +60,7 @@ class Session(concurrent.futures.Executor):
         if size[0] is None:
             refuse_copies(os.environ)
         self.run_dir = make_run_dir(run_dir)
-        self._process = ControllerProcess(self.run_dir, *size, pickled_policies)
+        self._process = ControllerProcess(self.run_dir, *size, pickled_policies, store_limit)
         self._signal = ""
         try:
             signals.listen(self._on_signal)
@@ -89,6 +96,22 @@ class Session(concurrent.futures.Executor):
         self._closed = False
         atexit.register(self._at_exit)
         open_sessions.append(self)
+
+    @cached_property
+    def store(self) -> "Store":
+        """The run's values in memory."""
+        from rhapsody.store.client import Store
+
+        return Store(self._caller.place, is_the_scripts=True)
+
+    @cached_property
+    def token(self) -> str:
+        """What a service's URL takes as a bearer token, or as an API key."""
+        from rhapsody.messages.evidence import SCRIPT
+        from rhapsody.wire import addresses, tokens
+
+        self._submitter.check_open()
+        return tokens.mint(addresses.read(self._caller.place.scratch).secret, SCRIPT)
 
     def submit(self, task: "Task | Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "TaskFuture":
         """Runs a task or a plain callable. Futures among the arguments are dependencies, and arrive as values."""
@@ -186,6 +209,7 @@ class Session(concurrent.futures.Executor):
             leaving.fix_exit_code()
 
     def _drain_and_close(self) -> None:
+        self._tracker.draining = True
         try:
             self._tracker.drain(lambda: self._caller.pending.copy().values())
         except BaseException as error:
@@ -216,6 +240,8 @@ class Session(concurrent.futures.Executor):
             open_sessions.remove(self)
             self._process.wait()
             self._caller.close()
+            if "store" in vars(self):
+                self.store._disconnect()
             tracker.callbacks.close()
             signals.stop_listening(self._on_signal)
             if tracker.ended and tracker.out_of_time:
@@ -250,8 +276,11 @@ def _checked_size(cores: object, gpus: object, memory: object) -> tuple[int | No
     name = "cores"
     if cores is None and (stated := os.environ.get("RHAPSODY_CORES")):
         name, cores = "RHAPSODY_CORES", int(stated) if stated.isdecimal() else stated
+    return whole(name, cores, 1), whole("gpus", gpus, 0), _bytes("memory", memory)
+
+
+def _bytes(name: str, size: object) -> int | None:
     try:
-        size = None if memory is None else parse_size(memory)
+        return None if size is None else parse_size(size)
     except ValueError as error:
-        raise SpecError(f"memory: {error}") from None
-    return whole(name, cores, 1), whole("gpus", gpus, 0), size
+        raise SpecError(f"{name}: {error}") from None

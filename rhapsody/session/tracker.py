@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,7 @@ class SessionTracker(Tracker):
         pickling.name_class = lambda cls: fingerprint(cls).key.hex()
         self.display = Display()
         self.ended: RunEnded | None = None
-        self.leaving = self.stopping = False
+        self.draining = self.leaving = self.stopping = self._only_waits = False
         self.left = threading.Event()
         """The script has closed the session."""
         self.has_calls: Callable[[], bool] = bool
@@ -89,6 +90,14 @@ class SessionTracker(Tracker):
         if self._stalls == [stall.tasks] * _LOOKS:
             self.link.post(stall)
 
+    def _tell_if_only_waiting(self) -> None:
+        """Until then, the script may still put what its tasks wait for."""
+        from rhapsody.session.waiting import is_waiting
+
+        if self._only_waits != (only_waits := not self.has_calls() and is_waiting(self, inf)):
+            self._only_waits = only_waits
+            self.link.post(control.Leaving(only_waits))
+
     def _on_out_of_time(self, cause: str) -> None:
         from rhapsody.session import leaving
 
@@ -115,6 +124,8 @@ class SessionTracker(Tracker):
             case Progress():
                 signals.tap_new_handlers()
                 self.display.update(message)
+                if self.draining and (message.waiting or self._only_waits):
+                    self._tell_if_only_waiting()
             case control.Notice():
                 self.forget_fits()
                 self.display.say(message.text)

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from rhapsody.errors import SpecError
 from rhapsody.specs.units import parse_duration
 
+_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
+
 
 def _to_text(value: object) -> object:
     if isinstance(value, os.PathLike):
@@ -40,6 +42,13 @@ def split_words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
+def _split_command(command: object) -> object:
+    if isinstance(command, str) and (operators := _SHELL_OPERATORS.intersection(shlex.split(command, posix=False))):
+        fix = "Use a task's shell=, or bash -c"
+        raise ValueError(f"a command runs without a shell, so {min(operators)!r} has no effect. {fix}")
+    return split_words(command)
+
+
 def one_or_many(value: object) -> object:
     return value if isinstance(value, list | tuple | set) else (value,)
 
@@ -60,6 +69,7 @@ Whole = Annotated[int, Field(gt=-(2**31), lt=2**31), BeforeValidator(_no_bool)]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_no_bool)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_to_seconds)]
+Command = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_split_command)]
 Paths = Annotated[tuple[Name, ...], BeforeValidator(one_or_many)]
 
 

@@ -2,27 +2,40 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from rhapsody import plugins
-from rhapsody.specs.base import Count, FrozenDict, Positive, Seconds
+from rhapsody.specs.base import Command, Count, FrozenDict, Positive, Seconds, Whole
 from rhapsody.specs.resources import Environment, Resources
+
+_OF_A_MODEL = ("args", "kwargs")
+_OF_A_COMMAND = ("ready", "path", "stall_timeout", "call_timeout")
+_OF_CALLS = ("max_batch", "max_queue", "routing")
 
 
 class Service(Resources, Environment):
-    """Replicas that keep a model loaded (docs/services.md), or are the workers of a `runtime` (docs/pools.md)."""
+    """Replicas of a `model` (docs/services.md), of a `command` (docs/servers.md) or of a `runtime` (docs/pools.md)."""
 
     name: str
     model: Callable[..., Any] | str | None = None
+    command: Command | None = None
     runtime: Literal["dask", "ray"] | None = None
     args: tuple[Any, ...] = ()
     kwargs: Annotated[dict[str, Any], AfterValidator(FrozenDict)] = Field(default_factory=FrozenDict)
-    replicas: Positive = 1
-    max_batch: Positive = 32
+    ready: str | None = None
+    path: str = "/"
+    replicas: int | tuple[int, int] = 1
+    max_batch: Positive | None = None
+    max_queue: Positive = 1024
+    routing: str = "least_loaded"
+    priority: Whole = 0
     restarts: Count = 3
     start_timeout: Seconds = 600.0
+    stall_timeout: Seconds = 60.0
+    call_timeout: Seconds = 3600.0
     resume: bool | None = None
 
     if TYPE_CHECKING:
@@ -54,22 +67,57 @@ class Service(Resources, Environment):
             raise ValueError(f"{model.__name__} needs a __call__ that maps a list of inputs to a list of outputs")
         return model
 
-    @model_validator(mode="after")
-    def _one_process(self) -> Self:
-        if self.ranks or self.mpi:
-            raise ValueError("a replica is one process, so it takes neither ranks nor mpi")
-        return self
+    @field_validator("replicas", mode="plain")
+    @classmethod
+    def _number_or_range(cls, replicas: Any) -> int | tuple[int, int]:
+        with suppress(ValidationError):
+            if not isinstance(replicas, tuple | list):
+                return TypeAdapter[int](Positive).validate_python(replicas)
+            least, most = TypeAdapter[tuple[int, int]](tuple[Count, Positive]).validate_python(replicas)
+            if least <= most:
+                return least, most
+        raise ValueError(f"give a number from 1, or (min, max) with min at most max, not {replicas!r:.80}")
+
+    @field_validator("ready", "path")
+    @classmethod
+    def _http_path(cls, path: str | None) -> str | None:
+        if path is not None and not re.fullmatch(r"/[!-~]*", path):
+            raise ValueError(f"{path!r:.80} is not an HTTP path, such as '/health'. Start it with /, and use no space")
+        return path
+
+    @field_validator("routing")
+    @classmethod
+    def _known_routing(cls, name: str) -> str:
+        is_installed = plugins.is_built_in("policies", name) or name in plugins.installed("policies")
+        if not (is_installed and hasattr(plugins.load("policies", name), "choose")):
+            raise ValueError(f"{name!r:.80} is no routing. Use 'least_loaded', 'round_robin' or 'prefix'")
+        return name
 
     @model_validator(mode="after")
-    def _model_or_pool(self) -> Self:
-        if self.runtime is None:
-            if self.model is None:
-                raise ValueError("model is required, unless runtime='dask' or runtime='ray' makes this a pool")
-            return self
-        given: dict[str, object] = {"model": self.model, "args": self.args, "kwargs": self.kwargs}
-        given["max_batch"] = "max_batch" in self.model_fields_set
-        if field := next(filter(given.get, given), None):
-            raise ValueError(f"a pool's replicas are {self.runtime.title()} workers, so it takes no {field}")
-        if self.name in plugins.installed("runtimes"):
-            raise ValueError(f"a pool cannot be named {self.name!r}: to a task, that is an installed runtime")
+    def _one_kind(self) -> Self:
+        kinds = [kind for kind in ("model", "command", "runtime") if getattr(self, kind) is not None]
+        if not kinds:
+            raise ValueError("model or command is required, unless runtime='dask' or runtime='ray' makes this a pool")
+        if self.runtime:
+            self._refuse(
+                f"a pool's replicas are {self.runtime.title()} workers", "model", "command", *_OF_A_MODEL, *_OF_CALLS
+            )
+            if self.name in plugins.installed("runtimes"):
+                raise ValueError(f"a pool cannot be named {self.name!r}: to a task, that is an installed runtime")
+            if isinstance(self.replicas, tuple):
+                raise ValueError("a pool does not scale by itself, so replicas takes one number. Use its scale()")
+        if self.command:
+            self._refuse("this service runs a command", "model", *_OF_A_MODEL)
+            self._refuse("each rank of a replica is a plain process", "mpi")
+            if not any("{port}" in text for text in (*self.command, *self.env.values())):
+                raise ValueError("command must tell the server where to listen, as in --host {host} --port {port}")
+        elif self.ranks or self.mpi:
+            raise ValueError("a replica is one process, so it takes neither ranks nor mpi. Only a command has ranks")
+        else:
+            self._refuse("this service has no command", *_OF_A_COMMAND)
         return self
+
+    def _refuse(self, since: str, *fields: str) -> None:
+        for field in fields:
+            if field in self.model_fields_set and getattr(self, field) not in (None, (), {}):
+                raise ValueError(f"{since}, so it takes no {field}")

@@ -1,26 +1,23 @@
 """`Task` and the `task` decorator."""
 
-import shlex
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Self, overload
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rhapsody.errors import SpecError
-from rhapsody.specs.base import Count, FrozenDict, Name, Paths, Seconds, Text, Whole, one_or_many
+from rhapsody.specs.base import Command, Count, FrozenDict, Name, Paths, Seconds, Whole, one_or_many
 from rhapsody.specs.resources import Environment, Resources
 from rhapsody.specs.restart import Restart
-
-_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 
 
 class Task(Resources, Environment):
     """An immutable template for a function, a command or a shell script. See docs/tasks.md."""
 
     function: Callable[..., Any] | None = None
-    command: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    command: Command | None = None
     shell: Name | None = None
     name: Name | None = None
     workdir: Name | None = None
@@ -48,15 +45,6 @@ class Task(Resources, Environment):
         if self.function is None:
             raise SpecError("only a function task can be called. Pass this one to Session.submit")
         return self.function(*args, **kwargs)
-
-    @field_validator("command", mode="before")
-    @classmethod
-    def _split(cls, command: object) -> object:
-        if not isinstance(command, str):
-            return command
-        if operators := _SHELL_OPERATORS.intersection(shlex.split(command, posix=False)):
-            raise ValueError(f"a command runs without a shell, so {min(operators)!r} has no effect. Use shell=")
-        return shlex.split(command)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -11,8 +11,10 @@ from rhapsody.wire.frames import frame
 CONTROLLER = "controller"
 GATEWAY = "gateway"
 POOLS = "pools"
+RANKS = "ranks"
 RAY = "ray"
 RELAY = "relay"
+STORE = "store"
 
 
 def replica_socket(replica: int) -> str:

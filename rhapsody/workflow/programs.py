@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from rhapsody.specs.task import _SHELL_OPERATORS
+from rhapsody.specs.base import _SHELL_OPERATORS
 from rhapsody.workflow.document import NO_BREAK_SPACE, Fields, Items, Node, Text, mapping, text_of
 from rhapsody.workflow.functions import Arguments
 from rhapsody.workflow.mistakes import Mistake

@@ -14,7 +14,7 @@ from tornado.ioloop import PeriodicCallback
 from rhapsody.errors import SpecError
 from rhapsody.messages.base import Message
 from rhapsody.messages.services import PoolAccess, StartEngine
-from rhapsody.node import loop
+from rhapsody.wire.background import spawn
 from rhapsody.wire.connection import Connection
 
 RETIRE = "rhapsody-retire"
@@ -38,7 +38,7 @@ class _Scheduler(WithoutHttp, Scheduler):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._retiring = asyncio.Lock()
-        self.stream_handlers[RETIRE] = lambda worker: loop.spawn(self._retire(worker))
+        self.stream_handlers[RETIRE] = lambda worker: spawn(self._retire(worker))
         self.periodic_callbacks["unfit"] = PeriodicCallback(self._fail_unfit, _RETRY_SECONDS * 1000)
 
     def _fail_unfit(self) -> None:

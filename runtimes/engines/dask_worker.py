@@ -14,10 +14,10 @@ from rhapsody.context import Context
 from rhapsody.messages.base import Message
 from rhapsody.messages.services import Evacuate, Interrupt, Invite, StartEngine, StopReplica
 from rhapsody.messages.tasks import Ready
-from rhapsody.node import loop
 from rhapsody.runtimes.engines.dask_guests import Guests
 from rhapsody.runtimes.engines.dask_scheduler import RETIRE, WithoutHttp, quieten
 from rhapsody.serving.dask_client import security
+from rhapsody.wire.background import spawn
 from rhapsody.wire.connection import Connection
 
 _POLL_SECONDS = 0.1
@@ -80,9 +80,9 @@ async def _serve(start: StartEngine, agent: Connection, commands: Iterator[Messa
                 case Interrupt():
                     guests.interrupt(command.socket)
                 case StopReplica():
-                    events.call_soon_threadsafe(loop.spawn, worker.drain())
+                    events.call_soon_threadsafe(spawn, worker.drain())
                 case Evacuate():
-                    events.call_soon_threadsafe(loop.spawn, worker.evacuate())
+                    events.call_soon_threadsafe(spawn, worker.evacuate())
 
     threading.Thread(target=obey, name="rhapsody agent", daemon=True).start()
     agent.send(Ready())

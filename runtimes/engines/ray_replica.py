@@ -5,10 +5,11 @@ import asyncio
 from rhapsody.messages.allocation import Slot
 from rhapsody.messages.services import ServicePlan
 from rhapsody.messages.values import Failure
-from rhapsody.node import family, loop
+from rhapsody.node import family
 from rhapsody.node.daemons import RayDaemon
 from rhapsody.runtimes.engines.guest import Guest
 from rhapsody.runtimes.engines.replica import PoolReplica
+from rhapsody.wire.background import spawn
 from rhapsody.wire.ray_settings import POOL_SETTINGS
 
 
@@ -27,14 +28,14 @@ class RayPoolReplica(PoolReplica):
         return env | {name: value for name, value in plan.env if name != "RAY_AUTH_TOKEN"} | settings | POOL_SETTINGS
 
     def dismiss(self, guest: Guest) -> None:
-        loop.spawn(self._clear_away(guest, None))
+        spawn(self._clear_away(guest, None))
 
     def on_hang_up(self, guest: Guest) -> None:
         node = self._host.place.node
         failure = Failure("signal", f"lost its pool's worker, which died on {node}")
         if not guest.pid:
             failure = Failure("launch", f"got no worker from its pool on {node}. The pool's log says why")
-        loop.spawn(self._clear_away(guest, failure))
+        spawn(self._clear_away(guest, failure))
 
     async def _clear_away(self, guest: Guest, failure: Failure | None) -> None:
         # Ray collects the process, not we, so by now its id may be another's.

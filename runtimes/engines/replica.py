@@ -114,7 +114,7 @@ class PoolReplica:
 
     def _launch(self) -> None:
         assert self._head
-        host, plan, slot = self._host, self._start.plan, self._start.slot
+        host, plan, slot = self._host, self._start.plan, self._start.grant[0]
         start = StartEngine(self.replica_entry, host.place, plan, self._head.generation, host.ray.ip, self._head, slot)
         log = segments.service_log(host.place.run_dir, plan.name, self._start.replica)
         env = self.environment(host.ray, plan, slot)

@@ -15,13 +15,13 @@ from rhapsody.messages.plugins import Host
 from rhapsody.messages.surroundings import surroundings_of
 from rhapsody.messages.tasks import Outcome, Quiet, Ready, Run
 from rhapsody.messages.values import ByRank, Failure, Stored
-from rhapsody.node import loop
 from rhapsody.node.child import python
 from rhapsody.runtimes.mpi.launch import launch_command
 from rhapsody.runtimes.mpi.tickets import Tickets
 from rhapsody.runtimes.output import Capture
 from rhapsody.runtimes.preparing import PreparingRunner
 from rhapsody.runtimes.runner import START_SECONDS, gather_seconds
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel, Listener
 
 _LAUNCHER_SECONDS = 3.0
@@ -53,7 +53,7 @@ class Gang(PreparingRunner):
         name = f"gang-{next(_serials)}"
         self._tickets = Tickets(host.place.scratch, name) if self.runs_ahead else None
         self._listener = Listener.at(host.place, name, self._accept)
-        loop.spawn(self._launch(first, name))
+        spawn(self._launch(first, name))
 
     @staticmethod
     def flavour(run: Run) -> Hashable:

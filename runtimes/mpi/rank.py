@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import rhapsody
 from rhapsody.node import oom, shared_memory
-from rhapsody.wire import flags
+from rhapsody.wire import addresses, flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,6 +98,7 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     node, cpus, variables = rows[rank]
     own = {"RHAPSODY_NODE": node, "RHAPSODY_RANK": str(rank), "RHAPSODY_SIZE": str(len(rows))}
     env = {name: value for name, value in {**os.environ, **variables, **own}.items() if name and value is not None}
+    env |= addresses.read(scratch).added_to(env)
     os.environ["PATH"] = env.get("PATH", os.defpath)  # where posix_spawnp looks
     kills = oom.kills()
     signum, _, timeout = env.pop(STOP_ORDER, "0").partition(" ")

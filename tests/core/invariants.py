@@ -37,7 +37,9 @@ class Witness:
                     del self.leases[event.lease]
             case control.NodeLost():
                 self.leases = {id_: held for id_, held in self.leases.items() if held[0].grant[0].node != event.node}
-                self.replicas = {id_: start for id_, start in self.replicas.items() if start.slot.node != event.node}
+                self.replicas = {
+                    id_: start for id_, start in self.replicas.items() if start.grant[0].node != event.node
+                }
             case tasks.Lend():
                 self.lenders |= {id_ for id_, (_, out) in self.leases.items() if event.task in out}
             case services.ReplicaLoaded():
@@ -79,7 +81,7 @@ class Witness:
                 self.replicas[command.replica] = command
             case services.Routes():
                 for replica, node in command.replicas.items():
-                    assert replica in self.loaded and self.replicas[replica].slot.node == node
+                    assert replica in self.loaded and self.replicas[replica].grant[0].node == node
                     for ticket in self.weights.get((command.service, command.generation), {}).values():
                         assert (replica, ticket) in self.applied, "a replica serves without the latest broadcast"
 
@@ -165,7 +167,7 @@ class Witness:
 
     def _check_ledger(self):
         ledger, nodes = self.cluster.core.ledger, self.cluster.nodes
-        kept = [(start.plan.shape, start.slot) for start in self.replicas.values()]
+        kept = [(start.plan.shape, slot) for start in self.replicas.values() for slot in start.grant]
         leased = [(run.template.shape, slot) for id_, (run, _) in self.leases.items() for slot in self._held(id_, run)]
         assert ledger.accounts.keys() == nodes.keys()
         for name, info in nodes.items():

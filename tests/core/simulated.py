@@ -179,7 +179,7 @@ class Cluster:
     def lose(self, name):
         del self.nodes[name], self.to_node[name], self.from_node[name]
         self.workers = {lease: worker for lease, worker in self.workers.items() if worker.node != name}
-        self.replicas = {id_: replica for id_, replica in self.replicas.items() if replica.start.slot.node != name}
+        self.replicas = {id_: replica for id_, replica in self.replicas.items() if replica.start.grant[0].node != name}
         self.handle(control.NodeLost(name, "it no longer answers"))
 
     def _dispatch(self, commands):
@@ -200,7 +200,7 @@ class Cluster:
                 case tasks.Run():
                     self.to_node[command.grant[0].node].append(command)
                 case services.StartReplica():
-                    self.to_node[command.slot.node].append(command)
+                    self.to_node[command.grant[0].node].append(command)
                 case tasks.Recall() | tasks.Kill() if command.node not in self.nodes:
                     pass
                 case tasks.Recall() | tasks.Kill() | services.StopReplica() | services.Apply():
@@ -264,7 +264,7 @@ class Cluster:
         self._tell(replica, services.ReplicaGone(replica.start.replica, failure))
 
     def _tell(self, replica, message):
-        self.from_node[replica.start.slot.node].append(message)
+        self.from_node[replica.start.grant[0].node].append(message)
 
     def _outcome(self, worker, failure, seconds):
         self.begin(worker)

@@ -50,7 +50,7 @@ def test_a_replica_does_not_take_the_only_place_of_another():
     run.settle()
     run.start("a", cores=2), run.start("b", cores=4)
     run.finish(task)
-    assert [replica.start.slot.node for name in "ab" for replica in ready(run, name)] == ["small", "large"]
+    assert [replica.start.grant[0].node for name in "ab" for replica in ready(run, name)] == ["small", "large"]
 
 
 def test_a_service_that_tasks_keep_out_fails_at_its_deadline():
@@ -99,7 +99,7 @@ def test_a_replica_that_misses_its_deadline_is_not_restarted():
 def test_a_lost_node_costs_no_restart_but_what_no_longer_fits_is_given_up():
     run = serving(node("n1", 1), node("n2", 1), node("n3", 1), replicas=2, restarts=0)
     for left in (2, 1, 0):
-        run.lose(ready(run)[0].start.slot.node)
+        run.lose(ready(run)[0].start.grant[0].node)
         run.settle()
         assert len(ready(run)) == left
     assert cause(run) == "has failed: a replica asks for 1 core, but no node is left."

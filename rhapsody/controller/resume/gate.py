@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from rhapsody.messages.base import Message
-from rhapsody.node import loop
+from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
 
 Look = Callable[[], None]
@@ -24,7 +24,7 @@ class Gate:
             self._held[channel].append(messages)
         elif look := self._plan(messages):
             self._held[channel] = deque([messages])
-            loop.spawn(self._work_off(channel, look))
+            spawn(self._work_off(channel, look))
         else:
             self._deliver(channel, messages)
 

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from math import inf
 
 from rhapsody.controller.recorder import Recorder
+from rhapsody.controller.resume.answers import Answers
 from rhapsody.controller.resume.dossiers import Dossiers, Try
-from rhapsody.controller.resume.files import Inspection, writes
+from rhapsody.controller.resume.files import writes
 from rhapsody.controller.resume.judge import Judge
 from rhapsody.controller.resume.services import Services
 from rhapsody.journal.earlier import Earlier
 from rhapsody.messages import control
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.records import Answered, Replayed, RunStarted
+from rhapsody.messages.records import Replayed, RunStarted
 from rhapsody.messages.tasks import Outcome, Replays, Submit, Template
 
 Verdicts = list[tuple[Outcome | str, int]]
@@ -32,7 +33,8 @@ class Intake:
         self.services = Services()
         self.dossiers = Dossiers(self.services, template_of, started.time)
         self.judge = Judge(earlier, recorder, self.services, place)
-        self._earlier, self._recorder, self._place = earlier, recorder, place
+        self.answers = Answers(earlier, recorder, self.services, place)
+        self._earlier, self._recorder = earlier, recorder
 
     def take(self, submits: list[Submit]) -> list[Replays]:
         """Several are a group, which replays all or none. Each is left with the submissions that must run."""
@@ -50,33 +52,18 @@ class Intake:
     def on_question(self, question: control.Question) -> control.Reply | None:
         """Answers those that are not for the core."""
         match question:
-            case control.FindAnswer():
-                return self._find_answer(question)
+            case control.FindAnswers():
+                return self.answers.find(question)
             case control.Judged():
                 return control.Reply(question.ticket)
-            case control.UsedUnseen():
-                self.services.used_unseen.add(question.service)
+            case control.Used():
+                self.dossiers.on_use(question.task, question.service)
                 return control.Reply(question.ticket)
             case control.StartService():
                 self.services.on_start(question)
             case control.Broadcast():
                 self.services.on_broadcast(question)
         return None
-
-    def _find_answer(self, question: control.FindAnswer) -> control.Reply:
-        reply = control.Reply(question.ticket, self.services.now)
-        if offset := self._earlier.answers.pop(question.key, 0):
-            record = self._recorder.read(offset)
-            assert isinstance(record, Answered)
-            if not (self.services.complaint(record.services) or Inspection(self._place).lacks(record.value)):
-                reply.results = [record.value]
-        return reply
-
-    def keep_answer(self, answer: control.KeepAnswer) -> None:
-        """Not if a broadcast has crossed the call, since nobody knows which came first."""
-        then = self.services.as_in(answer.services, [answer.service])
-        if not self.services.complaint(then):
-            self._recorder.record(Answered(answer.key, then, answer.value))
 
     def _verdicts(self, submit: Submit) -> Verdicts:
         template, judge, take = submit.template, self.judge, self._earlier.results.pop

@@ -12,6 +12,7 @@ from rhapsody.journal.earlier import Earlier
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.evidence import Lineage
+from rhapsody.messages.store import STORE
 from rhapsody.messages.tasks import Outcome, Submission, Submit, SubmitTogether, Template
 
 
@@ -64,6 +65,8 @@ class Judge:
             if evidence := outcome.evidence:
                 if evidence.doubt:
                     return self._each_time(given, evidence.doubt)
+                if STORE in evidence.services:
+                    self.repeating.add(given.task)
                 return self._services.complaint(evidence.services) or outcome
         return outcome
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from rhapsody.client.digest import hash_bytes
 from rhapsody.messages import control
 from rhapsody.messages.services import ServicePlan
+from rhapsody.messages.store import STORE
 
 View = dict[str, bytes]
 """By name, the plan's content followed by a hash of the broadcasts. A view is never changed."""
@@ -21,10 +22,14 @@ class Services:
     def on_start(self, question: control.StartService) -> None:
         self._starting[question.ticket] = question.plan
 
-    def on_reply(self, reply: control.Reply) -> None:
-        if (plan := self._starting.pop(reply.ticket, None)) and not reply.failure:
-            self._contents[plan.name] = plan.content
-            self.now = self.now | {plan.name: plan.content}
+    def on_reply(self, reply: control.Reply) -> bool:
+        """Whether it says that a service has started."""
+        plan = self._starting.pop(reply.ticket, None)
+        if plan is None or reply.failure:
+            return False
+        self._contents[plan.name] = plan.content
+        self.now = self.now | {plan.name: plan.content}
+        return True
 
     def on_broadcast(self, question: control.Broadcast) -> None:
         if before := self.now.get(name := question.service):
@@ -39,6 +44,8 @@ class Services:
 
     def complaint(self, then: View) -> str:
         for name, was in then.items():
+            if name == STORE:
+                return "it used the store, which ends with its run"
             if not was or name not in self.now:
                 return f"it used the service {name!r}, which was not started before its submit"
             if not was.startswith(self._contents[name]):

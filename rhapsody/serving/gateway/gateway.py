@@ -1,0 +1,123 @@
+"""The services as one node sees them, and who connects to the gateway."""
+
+import asyncio
+import socket
+from functools import partial
+from itertools import repeat
+
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.base import Message
+from rhapsody.messages.evidence import SCRIPT
+from rhapsody.messages.services import Calls, Guard, Load, Routes, StopReplica, Withdraw
+from rhapsody.messages.values import Failure
+from rhapsody.serving.gateway.batches import ModelDispatcher
+from rhapsody.serving.gateway.calls import Call, answer
+from rhapsody.serving.gateway.dispatcher import Dispatcher
+from rhapsody.serving.gateway.door import Door
+from rhapsody.serving.gateway.front import Front
+from rhapsody.serving.gateway.requests import ServerDispatcher
+from rhapsody.wire import addresses, sockets, tokens
+from rhapsody.wire.asker import Asker
+from rhapsody.wire.background import spawn
+from rhapsody.wire.channel import Channel
+from rhapsody.wire.http import Port
+
+ROUTES_DELAY = 2.0
+"""How long after a caller has heard of a service the gateway may hear of it."""
+REPORT_SECONDS = 0.5
+
+
+class Gateway:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._secret = addresses.read(place.scratch).secret
+        self._controller = Asker(place, place.head, sockets.CONTROLLER)
+        self._services: dict[str, Dispatcher] = {}
+        self._early: list[tuple[Channel, Calls]] = []
+        self._unserved: dict[str, socket.socket] = {}
+        self._doors: dict[int, Door] = {}
+        self._guards: dict[Channel, tuple[Door, asyncio.Task[None]]] = {}
+        spawn(self._report_loads())
+
+    def accept(self, sock: socket.socket) -> None:
+        Channel(sock, self._on_messages, self._on_gone)
+
+    def on_port(self, service: str, listener: socket.socket) -> None:
+        if service in self._services:
+            front = Front(service, partial(self._services.__getitem__, service), self._doors)
+            spawn(Port(service, self._secret, self._controller, front.handle).serve(listener))
+        else:
+            self._unserved[service] = listener
+
+    def on_agent(self, agent: Channel, tables: list[Routes]) -> None:
+        for routes in tables:
+            known = self._services.get(routes.service)
+            if known and known.routes.generation == routes.generation:
+                known.update(routes)
+            elif routes.server:
+                token = tokens.mint(self._secret, SCRIPT)
+                self._services[routes.service] = ServerDispatcher(self._place, routes, self._doors, token)
+            else:
+                self._services[routes.service] = ModelDispatcher(self._place, routes)
+            if listener := self._unserved.pop(routes.service, None):
+                self.on_port(routes.service, listener)
+        early, self._early = self._early, []
+        self._early += [entry for entry in early if not self._route(*entry)]
+
+    def _on_messages(self, sender: Channel, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, Calls):
+                if not self._route(sender, message):
+                    self._early.append(entry := (sender, message))
+                    asyncio.get_running_loop().call_later(ROUTES_DELAY, self._give_up, entry)
+            elif isinstance(message, Withdraw) and message.service in self._services:
+                self._withdraw(sender, message)
+            elif isinstance(message, Guard):
+                door = self._doors[message.replica] = Door(self._place, message, sender)
+                self._guards[sender] = door, spawn(door.watch())
+            elif isinstance(message, StopReplica):
+                self._guards[sender][0].drain()
+
+    def _route(self, caller: Channel, message: Calls) -> bool:
+        service = self._services.get(message.service)
+        if service is None or message.generation > service.routes.generation:
+            return False
+        routes = service.routes
+        if message.generation in (0, routes.generation) and message.for_server == bool(routes.server):
+            service.add([Call(caller, *call) for call in message.calls])
+        else:
+            _refuse(caller, message, "was stopped")
+        return True
+
+    def _withdraw(self, caller: Channel, message: Withdraw) -> None:
+        ids = set(message.calls)
+        self._services[message.service].withdraw(caller, lambda call: call.id in ids)
+
+    def _give_up(self, entry: tuple[Channel, Calls]) -> None:
+        if entry in self._early:
+            self._early.remove(entry)
+            _refuse(*entry, f"does not exist. The run has: {', '.join(self._services) or 'no services'}")
+
+    def _on_gone(self, sender: Channel) -> None:
+        if sender in self._guards:
+            door, watching = self._guards.pop(sender)
+            del self._doors[door.replica]
+            watching.cancel()
+        for service in self._services.values():
+            service.withdraw(sender, lambda _: True)
+
+    async def _report_loads(self) -> None:
+        told: dict[str, Load] = {}
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            for name, service in self._services.items():
+                routes = service.routes
+                inside = sum(door.queued_inside for door in self._doors.values() if door.service == name)
+                load = Load(self._place.node, name, routes.generation, service.running, service.queued(), inside)
+                if routes.most > routes.least and load != told.get(name):
+                    self._controller.send(load)
+                    told[name] = load
+
+
+def _refuse(caller: Channel, message: Calls, cause: str) -> None:
+    answer([Call(caller, *call) for call in message.calls], repeat(Failure("unavailable", cause)))

@@ -1,0 +1,1 @@
+"""Values in memory, by key, sharded over the nodes."""
