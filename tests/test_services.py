@@ -286,7 +286,7 @@ def test_calls_outlive_the_processes_that_carry_them(start, victim):
     model = start()
     assert model.call(1) == 1
     ours = psutil.Process().children(recursive=True)
-    (process,) = [process for process in ours if any(word.endswith(victim) for word in process.cmdline()[:4])]
+    (process,) = [process for process in ours if any(word.endswith(victim) for word in process.cmdline()[:5])]
     futures = [model.submit(("who", 0.01)) for _ in range(50)]
     process.kill()
     assert len([future.result() for future in futures]) == 50
