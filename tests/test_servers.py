@@ -133,7 +133,7 @@ def test_a_caller_with_a_deep_queue_does_not_starve_another(s, start):
         http(llm.url)  # the gateway has read the other request when it has refused this one
         Path("gate").touch()
         cf.wait(flood)
-    assert Path("log").read_text().split().index("other") < 5
+    assert Path("log.log").read_text().split().index("other") < 5
 
 
 def test_a_killed_server_loses_only_the_calls_that_had_begun_to_stream(s, start):
@@ -248,7 +248,7 @@ def test_a_map_sends_prompts_by_prefix_and_yields_in_order(start):
     prompts = [f"{'ab'[number % 2] * 50}{number:02}" for number in range(40)]
     outputs = start(max_batch=1).map({"prompt": prompt, "log": gate("log")} for prompt in prompts)
     assert [output["prompt"] for output in outputs] == prompts
-    assert Path("log").read_text().split() == sorted(prompts)
+    assert Path("log.log").read_text().split() == sorted(prompts)
 
 
 def test_leaving_a_map_cancels_its_open_calls(start):

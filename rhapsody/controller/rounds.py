@@ -54,6 +54,9 @@ class Rounds:
                 if replays.outcomes or replays.reasons:
                     commands.append(replays)
             return bool(submits[0].submissions)
+        if isinstance(event, control.FindAnswers):
+            commands += self._intake.answers.find(event)
+            return False
         if isinstance(event, control.Question) and (reply := self._intake.on_question(event)):
             commands.append(reply)
             return False

@@ -167,12 +167,12 @@ class Caller:
         if (gateway := self._gateway) and (open_calls := [future.id for future in futures if not future.done()]):
             gateway.post(Withdraw(futures[0].service, open_calls), urgent=False)
 
+    def start_recording(self) -> Replay:
+        self.replay = self.replay or Replay(self.place, self._controller())
+        return self.replay
+
     def ask(self, question: Question) -> Reply:
-        with self._connecting:
-            if self._control is None:
-                self._control = Link(sockets.dial(self.place, self.place.head, sockets.CONTROLLER))
-                self._control.open()
-        reply = self._control.ask(question)
+        reply = self._controller().ask(question)
         if self._session and isinstance(question, StartService | Scale):
             self._session.forget_fits()
         return reply
@@ -189,6 +189,13 @@ class Caller:
             gateway.close()
         for call in list(self.pending):
             self._refuse(call, ENDED_WITH_THE_RUN)
+
+    def _controller(self) -> Link:
+        with self._connecting:
+            if self._control is None:
+                self._control = Link(sockets.dial(self.place, self.place.head, sockets.CONTROLLER))
+                self._control.open()
+            return self._control
 
     def _wait_while(self, is_full: Callable[[], bool]) -> None:
         while is_full() and not self._closed:

@@ -63,14 +63,19 @@ class ServiceHandle(Keyed):
 
         With `return_exceptions`, an item that fails gives its exception in place of an output.
         """
-        return self._map(values, return_exceptions, window, label="")
+        return self._map(values, return_exceptions, window)
 
-    def _map(self, values: Iterable[Any], return_exceptions: bool, window: int | None, label: str) -> Iterator[Any]:
+    def _map(
+        self, values: Iterable[Any], return_exceptions: bool, window: int | None, recorded_as: str = ""
+    ) -> Iterator[Any]:
+        """With `recorded_as`, a task's answers are recorded too, for the map that has that name in a later run."""
         self._refuse_if_pool()
         if window is not None and not (hasattr(window, "__index__") and window > 0):
             raise SpecError(f"window takes a number of items from 1, not {window!r:.80}")
         caller = self._use()
-        key = caller.replay.key_of_map(self.name, label) if self._resumes and caller.replay else b""
+        key = b""
+        if self._resumes or recorded_as:
+            key = caller.start_recording().key_of_map(self.name, recorded_as)
         mapping = Mapping(caller, self._recipient or self._find(), lambda: window or self._usual_window(), key)
         return mapping.run(values, return_exceptions)
 

@@ -1,5 +1,6 @@
-"""The script's side of recording a service's answers, and of getting them back in a later run."""
+"""The caller's side of recording a service's answers, and of getting them back in a later run."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rhapsody.client import content
+from rhapsody.client.digest import hash_bytes
 from rhapsody.client.keys import Keys
 from rhapsody.client.link import Link
 from rhapsody.journal import segments
@@ -40,9 +42,10 @@ class Replay:
     def key_of_call(self, service: str, value: object) -> bytes:
         return self._next_key(service.encode() + b"\0" + content.content_of(value))
 
-    def key_of_map(self, service: str, label: str) -> bytes:
-        """By its turn and not by its items, so that more or other items leave the answers of the rest."""
-        return self._next_key(f"{service}\1{label}".encode(errors="replace"))
+    def key_of_map(self, service: str, name: str) -> bytes:
+        """By its name or else its turn. Not by its items, so that more or other items leave the answers of the rest."""
+        what = os.fsencode(f"{service}\1{name}")
+        return hash_bytes(what) if name else self._next_key(what)
 
     def look_up(self, service: str, key: bytes, then: Callable[[Window], object]) -> None:
         def on_reply(reply: Reply) -> None:

@@ -28,14 +28,17 @@ from rhapsody.workflow.document import (
     text_of,
 )
 from rhapsody.workflow.fields import build, checked, plain
+from rhapsody.workflow.maps import Map
 from rhapsody.workflow.mistakes import Mistake, suggest, within
 from rhapsody.workflow.order import MOST_DEPENDENCIES, Link, in_order, named, paired
-from rhapsody.workflow.placeholders import names_in
+from rhapsody.workflow.placeholders import Scope, names_in
+from rhapsody.workflow.programs import words_of
 from rhapsody.workflow.steps import OWN_FIELDS, Step, workdir_of
 from rhapsody.workflow.sweeps import MOST_TASKS, Sweep, read_sweep
 
 VERSION = 1
 SECTIONS = ("version", "services", "tasks", "policies")
+_OF_A_SERVER = ("host", "port", "rank", "size", "head", "head_port")
 _EXAMPLE = "tasks: {hello: {command: echo hello}}"
 
 
@@ -54,6 +57,7 @@ class Workflow:
     notes: list[str] = field(default_factory=list)
     """On what is allowed, but may not be meant."""
     _workdirs: dict[str, list[str]] = field(default_factory=dict)
+    _mapped_to: set[str] = field(default_factory=set)
 
     @property
     def task_count(self) -> int:
@@ -150,6 +154,8 @@ def _service(name: str, node: Fields, workflow: Workflow) -> Service:
         str(key): functions.constant(value) if key in ("args", "kwargs") else plain(value)
         for key, value in node.items()
     }
+    if "command" in node:
+        fields["command"] = [word.text for word in words_of(node["command"], "command", Scope(), _OF_A_SERVER)]
     service = build(Service, fields | {"name": name}, node)
     if "model" in node:
         model = _find(node, "model", workflow)
@@ -170,7 +176,8 @@ def _find(node: Fields, key: str, workflow: Workflow) -> Any:
 
 def _add_steps(workflow: Workflow, entries: dict[str, Fields]) -> None:
     tasks = dependencies = 0
-    for name in in_order(entries, [service.name for service, _ in workflow.services]):
+    services = {service.name: service for service, _ in workflow.services}
+    for name in in_order(entries, services):
         node = entries[name]
         with within(f"tasks.{name}"):
             function = _find(node, "function", workflow) if "function" in node else None
@@ -197,12 +204,16 @@ def _add_steps(workflow: Workflow, entries: dict[str, Fields]) -> None:
                 cause = f"the file has {dependencies:,} dependencies up to here, and the most is {MOST_DEPENDENCIES:,}"
                 fix = "Pair the sweeps with after_each, or put a single task between them"
                 raise Mistake(node.line_of("after"), f"{cause}. {fix}")
-            workflow.steps[name] = Step(name, node, sweep, list(links.values()), function)
+            workflow.steps[name] = Step(name, node, sweep, list(links.values()), function, services)
 
 
 def _check_rows(workflow: Workflow, step: Step) -> None:
     for name, link, part in step.uses:
-        if part == "result" and "function" not in step.node and "function" not in workflow.steps[link.name].node:
+        if (
+            part == "result"
+            and "function" not in step.node
+            and not {"function", "map"} & workflow.steps[link.name].node.keys()
+        ):
             fix = f"Let it write a file, and read that from {{{link.name}.workdir}}"
             raise Mistake(step.node.line, f"{{{name}}} is no text, since {link.name!r} is not a function. {fix}")
     workdirs = workflow._workdirs[step.name] = []
@@ -225,7 +236,13 @@ def _check_rows(workflow: Workflow, step: Step) -> None:
                 line = step.node.line_of("stdout" if spec.stdout and clash[0].endswith(spec.stdout) else "stderr")
                 raise Mistake(line, f"several tasks of the sweep would overwrite {clash[0]}. {fix}")
             streams |= own
-        if spec.outputs and outputs is not None:
+        if isinstance(step.program, Map):
+            step.program.check_files(call.values, workdir, may_come_later=bool(step.links))
+            if (target := os.path.realpath(os.path.join(workdir, spec.outputs[0]))) in workflow._mapped_to:
+                fix = "Give each its own, with each parameter of a sweep in the name"
+                raise Mistake(step.node.line_of("to"), f"several maps would overwrite {target}. {fix}")
+            workflow._mapped_to.add(target)
+        elif spec.outputs and outputs is not None:
             own = {os.path.join(workdirs[-1], path) for path in spec.outputs}
             if shared := own & outputs:
                 workflow.note(slips.shared_output(min(shared), spec, step.node))

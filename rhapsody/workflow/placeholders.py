@@ -122,7 +122,7 @@ def _unknown(name: str, meant: str | None, scope: Scope, reserved: Collection[st
     elif close := closest(name, [*known, *scope.links]):
         hint = f"Did you mean {{{close}}}?"
     elif known:
-        hint = f"This task has {', '.join(f'{{{name}}}' for name in known)}."
+        hint = f"This entry has {', '.join(f'{{{name}}}' for name in known)}."
     else:
         hint = "Declare it in for_each."
     task, _, part = name.rpartition(".")

@@ -9,9 +9,10 @@ from typing import Any
 from rhapsody.specs.base import Spec
 from rhapsody.specs.units import count, format_size
 from rhapsody.workflow.loading import Workflow
+from rhapsody.workflow.maps import Map
 from rhapsody.workflow.steps import KINDS, Call, Step
 
-_DURATIONS = ("timeout", "estimate", "start_timeout", "grace")
+_DURATIONS = ("timeout", "estimate", "start_timeout", "stall_timeout", "call_timeout", "grace")
 
 
 def preview(workflow: Workflow) -> Iterator[str]:
@@ -44,6 +45,9 @@ def _task_settings(step: Step, call: Call) -> dict[str, str]:
     settings = {name: text for name, text in _settings(call.spec).items() if name not in KINDS}
     if "name" not in step.node:
         del settings["name"]
+    if isinstance(step.program, Map):
+        del settings["outputs"]
+        settings |= _settings(step.program.options)
     if step.setup:
         settings["setup"] = _shown("setup", step.setup.shown(call.values))
     return settings

@@ -1,13 +1,15 @@
 """An entry under `tasks`, and the call that it makes for each row of its sweep."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rhapsody.specs.service import Service
 from rhapsody.specs.task import Task
 from rhapsody.workflow.document import Fields, Items
 from rhapsody.workflow.fields import build, filled, with_patterns
+from rhapsody.workflow.maps import MAP_FIELDS, Map
 from rhapsody.workflow.mistakes import Mistake
 from rhapsody.workflow.order import Link
 from rhapsody.workflow.placeholders import Pattern, Scope, Values, names_in
@@ -15,9 +17,9 @@ from rhapsody.workflow.programs import Command, Function, Program, Shell, script
 from rhapsody.workflow.scripts import Script
 from rhapsody.workflow.sweeps import Row, Sweep
 
-OWN_FIELDS = ("for_each", "after_each", "args", "kwargs")
+OWN_FIELDS = ("for_each", "after_each", "args", "kwargs", *MAP_FIELDS)
 """What an entry has beyond the fields of a `Task`."""
-KINDS = ("function", "command", "shell")
+KINDS = ("function", "command", "shell", "map")
 
 Lookup = Callable[[Link, str, Sequence[int]], list[Any]]
 """The `workdir` or `result` of each of these rows of an earlier task, or their one `table`."""
@@ -34,7 +36,9 @@ class Call(NamedTuple):
 
 
 class Step:
-    def __init__(self, name: str, node: Fields, sweep: Sweep, links: list[Link], function: Any) -> None:
+    def __init__(
+        self, name: str, node: Fields, sweep: Sweep, links: list[Link], function: Any, services: Mapping[str, Service]
+    ) -> None:
         self.name, self.node, self.sweep, self.links = name, node, sweep, links
         scope = Scope(sweep.names)
         for link in links:
@@ -51,7 +55,7 @@ class Step:
         }
         self.setup = self._compile_setup(scope)
         in_fields = scope.used.copy()
-        self.program = _program(node, scope, function)
+        self.program = _program(node, scope, function, services)
         self.varies_with = sorted(in_fields.union(self.program.varies_with))
         self.unused = [name for name in sweep.names if name not in scope.used]
         self.uses = [
@@ -124,11 +128,17 @@ def _look_up(lookup: Lookup, link: Link, part: str, index: int) -> Any:
     return found if link.many and part != "table" else found[0]
 
 
-def _program(node: Fields, scope: Scope, function: Any) -> Program:
+def _program(node: Fields, scope: Scope, function: Any, services: Mapping[str, Service]) -> Program:
     kinds = [kind for kind in KINDS if kind in node]
     if len(kinds) != 1:
         line = max(map(node.line_of, kinds), default=node.line)
-        raise Mistake(line, f"give exactly one of function, command and shell, not {' and '.join(kinds) or 'none'}")
+        raise Mistake(
+            line, f"give exactly one of function, command, shell and map, not {' and '.join(kinds) or 'none'}"
+        )
+    if "map" in node:
+        return Map(node, scope, services)
+    for field in filter(node.__contains__, MAP_FIELDS):
+        raise Mistake(node.line_of(field), f"only a map takes {field}. Remove it")
     if "function" in node:
         return Function(node, scope, function)
     if "kwargs" in node:

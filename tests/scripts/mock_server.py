@@ -42,7 +42,7 @@ async def answer(request):
     running += 1
     try:
         if log := order.get("log"):
-            with open(log, "a") as file:
+            with open(f"{log}.log", "a") as file:
                 print(order.get("prompt"), file=file)
         if order.get("freeze") == os.getpid():
             is_frozen = True

@@ -19,7 +19,7 @@ from support import ROOT
 SCHEMA = json.loads((files("rhapsody.workflow") / "schema.json").read_text())
 PAGE = (ROOT / "docs/workflows.md").read_text()
 FILES = [*re.findall(r"(?s)```yaml\n(.*?)```", PAGE), (ROOT / "examples/sweep/flow.yaml").read_text()]
-NOT_FOR_A_SERVICE = {"name", "ranks", "ranks_per_node", "mpi"}
+NOT_FOR_A_SERVICE = {"name", "mpi"}
 
 
 def is_valid(text):

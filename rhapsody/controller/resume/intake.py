@@ -52,8 +52,6 @@ class Intake:
     def on_question(self, question: control.Question) -> control.Reply | None:
         """Answers those that are not for the core."""
         match question:
-            case control.FindAnswers():
-                return self.answers.find(question)
             case control.Judged():
                 return control.Reply(question.ticket)
             case control.Used():
