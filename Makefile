@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := mpich,dev
-DEBIAN_PACKAGES := slurm-wlm munge iproute2 libpmix-dev lammps lammps-examples openmpi-bin gcc libc6-dev strace lmod
+DEBIAN_PACKAGES := slurm-wlm munge iproute2 libpmix-dev lammps lammps-examples openmpi-bin gcc libc6-dev libcurl4-openssl-dev strace lmod
 TORCH := torch==2.13.0
 
 # Where this is allowed, whatever starts Ray runs with loopback as its only network.
@@ -19,10 +19,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p rhapsody
-	$(BIN)/mypy examples/active_learning
+	$(BIN)/mypy examples/active_learning examples/coupled examples/llm
 	$(BIN)/lint-imports
 
-soak: setup
+soak: setup .llm/smol.gguf
 	$(OFFLINE) $(BIN)/pytest -m soak
 
 # Installed as the peers are, since an editable install slows each interpreter's start.
@@ -46,6 +46,9 @@ define environment
 	$(@D)/bin/pip install --quiet $(1)
 	touch $@
 endef
+
+.llm/smol.gguf:
+	examples/llm/fetch.sh .llm
 
 .venv/installed: pyproject.toml
 	$(call environment,--editable '.[$(EXTRAS)]')

@@ -37,6 +37,8 @@ RHAPSODY_PY = Entrant(
 )
 RAY_SERVE = Entrant("ray-serve", "Ray Serve", "ray_serve", "ray")
 RAY_ACTORS = Entrant("ray-actors", "Bare Ray actors", "ray_core", "ray")
+REDIS = Entrant("redis", "Redis, by redis-py", "redis_server", "redis")
+FILES = Entrant("files", "`np.save`, `np.load`", "numpy_files", "numpy")
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ class Heat:
 
     @property
     def needs_no_network(self) -> bool:
-        return self.race.rhapsody_starts_ray if self.entrant is RHAPSODY else self.entrant not in (POOL, SPAWN)
+        return (
+            self.race.rhapsody_starts_ray
+            if self.entrant is RHAPSODY
+            else self.entrant not in (POOL, SPAWN, REDIS, FILES)
+        )
 
 
 _FUNCTION_PEERS = [POOL, EXECUTORLIB, RHAPSODY_PY, RAY, PARSL, DASK]
@@ -191,6 +197,68 @@ RACES = [
         [RAY_ACTORS, RAY_SERVE],
         group="services",
         rhapsody_starts_ray=True,
+    ),
+    Race(
+        "http",
+        "Model calls over HTTP",
+        "HTTP calls/s",
+        [Target("at least", 3, "the rate of Ray Serve's proxy", ["ray-serve"])],
+        [RAY_SERVE],
+        group="services",
+        rhapsody_starts_ray=True,
+    ),
+    Race(
+        "scaling",
+        "1 to 16 replicas, simulated",
+        "",
+        [Target("at least", 0.95, "linear", ["calls/s with 1"], "calls/s a replica with 16")],
+        group="services",
+        rhapsody_starts_ray=True,
+    ),
+    Race(
+        "streams",
+        "64 streams of a mock server",
+        "",
+        [Target("at least", 0.9, "the direct rate", ["chunks/s directly"], "chunks/s through the URL")],
+        group="services",
+    ),
+    Race(
+        "prefix",
+        "Routing by prefix, simulated",
+        "",
+        [
+            Target("at least", 31, "% of the blocks cached", figure="% cached with prefix"),
+            Target(
+                "at most",
+                1.2,
+                "the mean load on any replica",
+                ["requests of the mean replica"],
+                "requests of the busiest with prefix",
+            ),
+        ],
+        group="services",
+    ),
+    Race(
+        "array",
+        "64 MiB from task to task",
+        "64 MiB, ms",
+        [
+            Target("at most", 0.125, "Redis's time", ["redis"]),
+            Target("under", 1, "the time of `np.save` and `np.load`", ["files"]),
+            Target("under", 1, "the time of Ray's object store", ["ray"]),
+        ],
+        [REDIS, FILES, RAY],
+        group="store",
+        rivals=3,
+    ),
+    Race(
+        "small",
+        "A put and a get of 1 KiB",
+        "1 KiB, µs",
+        [Target("at most", 1, "Redis's time", ["redis"])],
+        [REDIS],
+        group="store",
+        rivals=1,
     ),
 ]
 HEATS = [Heat(race, entrant) for race in RACES for entrant in (RHAPSODY, *race.peers)]

@@ -1,12 +1,17 @@
 """The work, which is the same for every entrant."""
 
 import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 WORKERS = 2
 RANKS = 2
 MAX_BATCH = 64
 IN_FLIGHT = 256
 TRUE = "/bin/true"
+LARGE_BYTES, SMALL_BYTES = 64 << 20, 1 << 10
 
 _ENVIRONMENT = dict(os.environb)
 
@@ -32,3 +37,9 @@ class Echo:
 def check(expected: object, result: object) -> None:
     if result != expected:
         raise ValueError(f"wrong result: {result!r} in place of {expected!r}")
+
+
+def large_array() -> "np.ndarray":
+    import numpy as np
+
+    return np.ones(LARGE_BYTES // 8)

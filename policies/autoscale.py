@@ -9,6 +9,7 @@ from rhapsody.specs.units import parse_duration
 
 _HEADROOM = 1.25
 _MOST_PATIENCE = 16
+_CALMS_TO_FORGET = 8
 
 
 @dataclass
@@ -21,6 +22,7 @@ class _Memory:
     """How many calls a replica had at a time when others had to wait."""
     shrunk_at: float = -inf
     patience: int = 1
+    patient_since: float = -inf
 
 
 class Autoscale:
@@ -52,8 +54,8 @@ class Autoscale:
         memory.calm_since, memory.peak = view.now, 0
         if needed < view.target:
             memory.shrunk_at = view.now
-        elif view.now - memory.shrunk_at > 2 * calm:
-            memory.patience = max(1, memory.patience // 2)
+        if view.now - memory.patient_since > _CALMS_TO_FORGET * calm:
+            memory.patience, memory.patient_since = max(1, memory.patience // 2), view.now
         return min(needed, view.target)
 
     def __repr__(self) -> str:
@@ -63,6 +65,7 @@ class Autoscale:
         """At most twice as many as are ready: a deep queue says little about how long it takes."""
         if view.now - memory.shrunk_at < 2 * calm:
             memory.patience, memory.shrunk_at = min(2 * memory.patience, _MOST_PATIENCE), -inf
+            memory.patient_since = view.now
         memory.capacity = max(view.running / view.ready, 1.0)
         memory.queued_since, memory.calm_since, memory.peak = None, view.now, 0
         return max(view.target, view.ready + min(ceil(view.queued / memory.capacity), view.ready))

@@ -38,6 +38,10 @@ def need_lammps():
     need("lmp", "mpiexec.openmpi", files=[MELT])
 
 
+def need_llm():
+    need(files=[LLM / "bin/llama-server", LLM / "smol.gguf"])
+
+
 def need_torch():
     if not find_spec("torch"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs torch: see `make setup-full`")

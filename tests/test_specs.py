@@ -21,7 +21,7 @@ class Model:
         ({}, "exactly one of function, command and shell, not none"),
         ({"command": "x", "shell": "y"}, "not command and shell"),
         ({"command": []}, "command:"),
-        ({"command": "sort a | uniq"}, "'|' has no effect. Use shell="),
+        ({"command": "sort a | uniq"}, "'|' has no effect. Use a task's shell="),
         ({"command": "echo 'open"}, "No closing quotation"),
         ({"command": ["a\0"]}, "NUL"),
         ({"function": "abs"}, "function: it should be callable"),
@@ -54,7 +54,11 @@ def test_a_malformed_task_is_refused(fields, message):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("m", {}, "model is required"),
+        ("m", {}, "model or command is required"),
+        ("m", {"model": Model, "command": "serve {port}"}, "takes no model"),
+        ("m", {"model": Model, "ready": "/health"}, "has no command"),
+        ("m", {"runtime": "dask", "replicas": (1, 2)}, "does not scale by itself"),
+        ("m", {"command": "serve {port}", "routing": "backfill"}, "no routing"),
         ("m", {"model": Model()}, "Each replica builds its own"),
         ("m", {"model": dict}, "needs a __call__"),
         ("m", {"model": "models.Model"}, "'module:Class'"),

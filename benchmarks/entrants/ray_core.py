@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import coupling
 import ray
 import timing
 from workloads import WORKERS, Echo, echo, increment, run_true
@@ -47,6 +48,26 @@ def latency(scratch: Path) -> list[float]:
     with local_ray(scratch):
         submit = _actors()
         return timing.latencies(lambda x: ray.get(submit(x)))
+
+
+def array(scratch: Path) -> list[float]:
+    with local_ray(scratch):
+        ends = coupling.write_arrays, coupling.read_arrays
+        return ray.get([ray.remote(end).remote(Objects(), scratch / "meeting") for end in ends])[0]
+
+
+class Objects:
+    """The object store. A reference that is pickled by hand stays until it is freed by hand."""
+
+    def put(self, key: str, value: Any) -> bytes:
+        self.latest = ray.put(value)
+        return ray.cloudpickle.dumps(self.latest)
+
+    def get(self, key: bytes) -> Any:
+        return ray.get(ray.cloudpickle.loads(key))
+
+    def delete(self, key: str) -> None:
+        ray.internal.free([self.latest])
 
 
 @contextmanager

@@ -1,14 +1,16 @@
-"""Ray Serve in its throughput mode, called through a handle, with no HTTP proxy and no access log.
+"""Ray Serve in its throughput mode, with no access log. Its HTTP proxy runs only for the race that uses it.
 
 That mode routes on the caller's event loop, so even a lone call is awaited, and uvloop speeds it up.
 """
 
+import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import http_load
 import timing
 import uvloop
 from workloads import IN_FLIGHT, MAX_BATCH, WORKERS, Echo
@@ -26,9 +28,14 @@ def latency(scratch: Path) -> list[float]:
         return uvloop.run(timing.awaited_latencies(handle.remote))
 
 
+def http(scratch: Path) -> list[float]:
+    with _model(scratch, over_http=True):
+        return asyncio.run(http_load.post_rates("http://127.0.0.1:8000", ""))
+
+
 @contextmanager
-def _model(scratch: Path) -> Iterator[Any]:
-    # Serve reads these on import. Direct ingress is for HTTP, and would keep a proxy running.
+def _model(scratch: Path, over_http: bool = False) -> Iterator[Any]:
+    # Serve reads these on import. Direct ingress gives each replica a port of its own, and not one URL.
     os.environ.update(RAY_SERVE_THROUGHPUT_OPTIMIZED="1", RAY_SERVE_ENABLE_DIRECT_INGRESS="0")
     from ray import serve
 
@@ -38,9 +45,9 @@ def _model(scratch: Path) -> Iterator[Any]:
             self.model = Echo()
 
         @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0)
-        async def __call__(self, batch: list[int]) -> list[int]:
-            return self.model(batch)
+        async def __call__(self, batch: list[Any]) -> list[int]:
+            return self.model([await request.json() for request in batch] if over_http else batch)
 
     with local_ray(scratch):
-        serve.start(proxy_location="Disabled")
-        yield serve.run(Replica.bind(), route_prefix=None)
+        serve.start(proxy_location="HeadOnly" if over_http else "Disabled", logging_config={"enable_access_log": False})
+        yield serve.run(Replica.bind(), route_prefix="/" if over_http else None)

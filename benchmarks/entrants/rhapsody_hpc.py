@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import coupling
+import http_load
 import timing
 from workloads import MAX_BATCH, RANKS, TRUE, WORKERS, Echo, echo, increment
 
@@ -55,13 +57,29 @@ def start(scratch: Path) -> list[float]:
 
 
 def calls(scratch: Path) -> list[float]:
-    with _model(scratch) as model:
+    with _model(scratch) as (model, _):
         return asyncio.run(timing.in_flight_rates(model.submit))
 
 
 def latency(scratch: Path) -> list[float]:
-    with _model(scratch) as model:
+    with _model(scratch) as (model, _):
         return timing.latencies(model.call)
+
+
+def http(scratch: Path) -> list[float]:
+    with _model(scratch) as (model, token):
+        return asyncio.run(http_load.post_rates(model.url, token))
+
+
+def array(scratch: Path) -> list[float]:
+    with _session(scratch) as session:
+        session.submit(coupling.read_arrays, session.store, scratch / "meeting")
+        return session.submit(coupling.write_arrays, session.store, scratch / "meeting").result()
+
+
+def small(scratch: Path) -> list[float]:
+    with _session(scratch) as session:
+        return coupling.small_round_trips(session.store.put, session.store.get)
 
 
 def _session(scratch: Path) -> rh.Session:
@@ -69,10 +87,10 @@ def _session(scratch: Path) -> rh.Session:
 
 
 @contextmanager
-def _model(scratch: Path) -> Iterator[Any]:
+def _model(scratch: Path) -> Iterator[tuple[Any, str]]:
     with _session(scratch) as session:
         model = session.start(rh.Service("m", model=Echo, replicas=WORKERS, max_batch=MAX_BATCH))
         model.call(-2)  # raises if the service cannot start, where the loop below would only wait
         while model.replicas < WORKERS:
             time.sleep(0.05)
-        yield model
+        yield model, session.token

@@ -1,18 +1,14 @@
 """Six kinds of work at once, in one job on the test cluster. Each sleeps, and tells when it did by its own clock."""
 
-import json
 import random
-import shlex
-import subprocess
-import sys
 import time
 from itertools import accumulate
 from pathlib import Path
 
-from lineup import ROOT
 from workloads import check
 
 import rhapsody as rh
+from solos.in_a_job import in_a_job
 
 NODES, CORES = 4, 8
 REPLICAS = 3
@@ -25,14 +21,7 @@ Span = tuple[float, float]
 
 
 def mixed(scratch: Path) -> dict[str, list[float]]:
-    job = shlex.join([sys.executable, "-c", "from solos.mixed import job; job()"])
-    cluster = [ROOT / "tests/bin/cluster", "--nodes", str(NODES), "--cpus", str(CORES)]
-    sbatch = ["sbatch", "--wait", f"--nodes={NODES}", "--exclusive", "--output=job.out", "--wrap", job]
-    done = subprocess.run([*cluster, *sbatch], cwd=scratch)
-    if done.returncode and (scratch / "job.out").exists():
-        print((scratch / "job.out").read_text(), flush=True)
-    done.check_returncode()
-    submitted, spans = json.loads((scratch / "spans.json").read_text())
+    submitted, spans = in_a_job(job, scratch, NODES, CORES)
     changes = sorted([(start, 1) for start, _ in spans] + [(end, -1) for _, end in spans])
     check(FREE_CORES, max(FREE_CORES, *accumulate(change for _, change in changes)))
     last_start = max(start for start, _ in spans)
@@ -60,8 +49,8 @@ class Sleeper:
         return [sleep(seconds) for seconds in batch]
 
 
-def job() -> None:
-    """Writes when the tasks were submitted, and the span of each rank that ran on a core outside the services."""
+def job() -> tuple[float, list[Span]]:
+    """When the tasks were submitted, and the span of each rank that ran on a core outside the services."""
     chance = random.Random(0)
     with rh.Session("run") as session:
         model = session.start(rh.Service("model", model=Sleeper, replicas=REPLICAS, max_batch=1))
@@ -90,7 +79,7 @@ def job() -> None:
             check([True] * ((task and task.ranks) or 1), [end - start >= seconds for start, end in of_ranks])
             if task and task is not in_pool:
                 spans += of_ranks
-    Path("spans.json").write_text(json.dumps([submitted, spans]))
+    return submitted, spans
 
 
 def _spans(result: rh.Completed | list[Span] | Span) -> list[Span]:

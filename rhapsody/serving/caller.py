@@ -110,7 +110,7 @@ class Caller:
         self._large: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._control = session.link if session else None
         self._gateway: Link | None = None
-        self._ids = count()
+        self._ids, self._ended = count(), 0
         self._connecting = threading.RLock()
         self._closed = self.forked = False
         _callers[place.scratch] = self
@@ -176,6 +176,9 @@ class Caller:
         if self._session and isinstance(question, StartService | Scale):
             self._session.forget_fits()
         return reply
+
+    def count_calls(self) -> tuple[int, int]:
+        return self._ended, len(self.pending)
 
     def flush(self) -> None:
         if gateway := self._gateway:
@@ -295,7 +298,7 @@ class Caller:
         future.input = future.prompt = b""
         future.ticket = None
         self._open[service].pop(future.id, None)
-        self.pending.pop(future.id, None)
+        self._ended += self.pending.pop(future.id, None) is not None
 
 
 def _encoded(value: object, as_json: bool, needs: list[concurrent.futures.Future[Any]]) -> bytes:

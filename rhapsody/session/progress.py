@@ -35,12 +35,12 @@ def clock(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def _line(progress: Progress) -> str:
+def _line(progress: Progress, calls: str) -> str:
     parts = [describe_tasks(progress.tasks, progress.replayed), f"{progress.cores_held}/{progress.cores} cores"]
     for name, service in progress.services.items():
         if service.state != "stopped":
             parts.append(f"{name}: {f'{service.ready}/{service.wanted} ready' if service.wanted else service.state}")
-    return " | ".join([clock(progress.elapsed), *parts, *filter(None, [progress.waiting])])
+    return " | ".join([clock(progress.elapsed), *parts, *filter(None, [calls, progress.waiting])])
 
 
 class Display:
@@ -55,15 +55,16 @@ class Display:
         with suppress(OSError, ValueError):  # a closed stderr must not take the run along
             print(f"rhapsody: {text}", file=sys.stderr, flush=True)
 
-    def update(self, progress: Progress) -> None:
+    def update(self, progress: Progress, ended_calls: int, open_calls: int) -> None:
+        calls = f"{count(ended_calls, 'call')} ended, {open_calls:,} open" if ended_calls or open_calls else ""
         starting = any(service.state == "starting" for service in progress.services.values())
-        busy = starting or any(progress.tasks[state] for state in _UNFINISHED)
+        busy = starting or open_calls or any(progress.tasks[state] for state in _UNFINISHED)
         if self._terminal and not self._interactive:
             with suppress(OSError):
-                self._draw(progress) if busy else self.clear()
+                self._draw(progress, calls) if busy else self.clear()
         elif progress.elapsed >= self._next_line and not self._interactive:
             self._next_line = progress.elapsed + min(progress.elapsed, _MOST_SECONDS_BETWEEN_LINES)
-            self.say(_line(progress))
+            self.say(_line(progress, calls))
 
     def clear(self) -> None:
         if self._live:
@@ -83,7 +84,7 @@ class Display:
         ended = "" if finished == "no tasks" else f"{finished.partition(': ')[2]}, "
         self.say(f"out of time, since {cause}: {ended}{left:,} unfinished. Run it again in {run_dir} to go on")
 
-    def _draw(self, progress: Progress) -> None:
+    def _draw(self, progress: Progress, calls: str) -> None:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
@@ -100,5 +101,5 @@ class Display:
             self._live.start()
         finished = sum(progress.tasks[state] for state in ("done", "failed", "cancelled"))
         bar = ProgressBar(total=max(1, sum(progress.tasks.values())), completed=finished, width=40)
-        line = Text(_line(progress), overflow="ellipsis", no_wrap=True)
+        line = Text(_line(progress, calls), overflow="ellipsis", no_wrap=True)
         self._live.update(Group(line, bar), refresh=True)

@@ -87,7 +87,7 @@ class Session(concurrent.futures.Executor):
         nodes = (Node(node.name, len(node.cores), len(node.gpus), node.memory) for node in welcome.nodes)
         self.allocation = Allocation(tuple(nodes))
         self._caller = Caller(welcome.place, self._tracker)
-        self._tracker.has_calls = lambda: bool(self._caller.pending)
+        self._tracker.count_calls = self._caller.count_calls
         # Dask reads this to know how many tasks to keep in flight.
         self._max_workers = sum(node.cores for node in self.allocation.nodes)
         self._templates = Templates(Snapshots(welcome.place.run_dir, welcome.place.node))

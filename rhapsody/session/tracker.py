@@ -45,7 +45,8 @@ class SessionTracker(Tracker):
         self.draining = self.leaving = self.stopping = self._only_waits = False
         self.left = threading.Event()
         """The script has closed the session."""
-        self.has_calls: Callable[[], bool] = bool
+        self.count_calls: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        """How many of the script's calls to services have ended, and how many are open."""
         self._must_leave_by = 0.0
         self._stalls: list[int] = []
         self._idleness: Idleness | None = None
@@ -85,7 +86,9 @@ class SessionTracker(Tracker):
         from rhapsody.session.waiting import Idleness, is_waiting
 
         self._idleness = self._idleness or Idleness()
-        waits = not self.has_calls() and (self._idleness.has_lasted(stall.tasks) or is_waiting(self, stall.seconds))
+        waits = not self.count_calls()[1] and (
+            self._idleness.has_lasted(stall.tasks) or is_waiting(self, stall.seconds)
+        )
         self._stalls = [*self._stalls[1 - _LOOKS :], stall.tasks] if waits else []
         if self._stalls == [stall.tasks] * _LOOKS:
             self.link.post(stall)
@@ -94,7 +97,7 @@ class SessionTracker(Tracker):
         """Until then, the script may still put what its tasks wait for."""
         from rhapsody.session.waiting import is_waiting
 
-        if self._only_waits != (only_waits := not self.has_calls() and is_waiting(self, inf)):
+        if self._only_waits != (only_waits := not self.count_calls()[1] and is_waiting(self, inf)):
             self._only_waits = only_waits
             self.link.post(control.Leaving(only_waits))
 
@@ -123,7 +126,7 @@ class SessionTracker(Tracker):
                 self.order.on_replays(message)
             case Progress():
                 signals.tap_new_handlers()
-                self.display.update(message)
+                self.display.update(message, *self.count_calls())
                 if self.draining and (message.waiting or self._only_waits):
                     self._tell_if_only_waiting()
             case control.Notice():

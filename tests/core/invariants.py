@@ -162,6 +162,7 @@ class Witness:
         for service in self.cluster.core.supervisor.services.values():
             missing = sum(other is service for other, _ in self.cluster.core.supervisor.missing)
             assert len(service.kept) + missing == service.wanted
+            assert len(service.live) <= service.most and service.wanted <= service.target <= service.most
             assert bool(service.closed) == (service.wanted == 0)
             assert self.cluster.routes[service.plan.name].replicas == service.ready
 
@@ -229,7 +230,7 @@ class Witness:
         assert not (core.ledger.reserved or core.ledger.claimed or core.tasks._unmeasured)
         assert not core.tasks.dependents and (core.walltime.stop or not core.progress(cluster.now).waiting)
         for service in core.supervisor.services.values():
-            assert len(service.ready) == service.wanted
+            assert service.wanted <= len(service.ready) <= service.most
 
 
 def _is_done(task):

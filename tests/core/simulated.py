@@ -13,7 +13,7 @@ from rhapsody.core.core import Core
 from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.allocation import GPU_UNITS, NodeInfo, Shape
 from rhapsody.messages.values import Failure
-from rhapsody.policies import Backfill
+from rhapsody.policies import Autoscale, Backfill
 
 GIB = 1 << 30
 RAISED = Failure("raised", "raised ValueError")
@@ -72,7 +72,7 @@ class Cluster:
     def __init__(self, *nodes, checked=True, policy=None, most_steps=None):
         self.nodes = {info.name: info for info in nodes}
         self.now = 0.0
-        self.core = Core(list(nodes), policy or Backfill(), self.now, most_steps)
+        self.core = Core(list(nodes), policy or Backfill(), self.now, most_steps, Autoscale())
         self.witness = invariants.Witness(self) if checked else None
         self.tasks, self.workers, self.replicas = {}, {}, {}
         self.to_node = {name: deque() for name in self.nodes}
@@ -146,10 +146,15 @@ class Cluster:
     def answer(self, kind, *fields):
         return self.replies[self.ask(kind, *fields)]
 
-    def start(self, name, replicas=1, restarts=0, start_timeout=600.0, pool=False, **resources):
+    def start(self, name, replicas=1, restarts=0, start_timeout=600.0, pool=False, most=0, priority=0, **resources):
         model = None if pool else tasks.Code(b"", b"", [], [], False)
         plan = services.ServicePlan(name, shape(**resources), model, "/", replicas, 1, restarts, start_timeout)
+        plan.most, plan.priority = most, priority
         return self.answer(control.StartService, plan)
+
+    def report_load(self, service, running, queued):
+        """As one gateway."""
+        self.handle(services.Load(min(self.nodes), service, self.routes[service].generation, running, queued, 0))
 
     def broadcast(self, service, method, arguments=b""):
         return self.ask(control.Broadcast, service, 0, method, arguments)

@@ -128,7 +128,16 @@ def learn_the_time_left(run, rng):
 
 def start_service(run, rng):
     options = {"replicas": rng.randint(1, 3), "restarts": rng.randint(0, 2), "start_timeout": rng.choice([3, 600])}
-    run.start(rng.choice(SERVICES), pool=rng.random() < 0.5, **options, **resources(rng, cores=(0, 0, 1, 1, 2)))
+    if not (pool := rng.random() < 0.4):
+        options |= {"most": rng.choice([0, 4, 9]), "priority": rng.choice([0, 0, 1]), "ranks": rng.choice([0, 0, 2])}
+    run.start(rng.choice(SERVICES), pool=pool, **options, **resources(rng, cores=(0, 0, 1, 1, 2)))
+
+
+def report_load(run, rng):
+    for name in some(rng, run.routes if run.nodes else ()):
+        run.report_load(name, rng.randint(0, 4), rng.choice([0, 100, 100]))
+        for _ in range(2):
+            run.tick(1)
 
 
 def ask_service(run, rng):
@@ -202,6 +211,7 @@ SOMETIMES = {
     learn_the_time_left: 1,
     start_service: 2,
     ask_service: 5,
+    report_load: 4,
     lose_node: 0.7,
     kill_worker: 3,
     kill_replica: 1.5,

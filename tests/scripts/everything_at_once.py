@@ -1,6 +1,7 @@
 """Keeps every kind of process of a run alive until it is killed. Writes the file `up` when all are."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -27,6 +28,9 @@ with rh.Session("run") as s:
     nodes = len(s.allocation.nodes)
     spread = {"ranks": max(2, nodes), "ranks_per_node": 1 if nodes > 1 else 2}
     s.start(rh.Service("echo", model=Echo, cores=0, replicas=nodes)).broadcast("__call__", [])
+    server = [sys.executable, Path(__file__).with_name("mock_server.py"), "--port", "{port}"]
+    s.start(rh.Service("server", command=server, cores=0, **spread)).call({})
+    s.store.put("large", bytes(1 << 20))
     if os.environ.get("WITH_POOLS"):
         for engine in ("dask", "ray"):
             s.start(rh.Service(engine, runtime=engine, cores=0))

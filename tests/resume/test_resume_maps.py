@@ -1,0 +1,60 @@
+"""A long map whose script is killed."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from rhapsody.journal import owner
+from support import until
+
+SCRIPT = """
+import json, os, sys, time
+import psutil
+import rhapsody as rh
+
+items, pause_at = map(int, sys.argv[1:])
+
+class Model:
+    def __call__(self, inputs):
+        with open("asked", "a") as file:
+            file.write("".join(f"{value['n']}\\n" for value in inputs))
+        return [2 * value["n"] for value in inputs]
+
+def megabytes():
+    ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    ours = [one for one in ours if not any(word in one.name() for word in ("raylet", "gcs_server"))]
+    return sum(one.memory_full_info().uss for one in ours) / 1e6
+
+with rh.Session("run", cores=2) as s, open("out", "w") as out:
+    model = s.start(rh.Service("model", model=Model, resume=True, max_batch=64))
+    sizes = []
+    for done, answer in enumerate(model.map({"n": n, "prompt": f"{n % 7} " * 20} for n in range(items)), 1):
+        print(answer, file=out)
+        if done % (items // 10) == 0:
+            sizes.append(megabytes())
+        if done == pause_at:
+            open("halfway", "w").close()
+print(json.dumps(sizes))
+"""
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("items", [40_000, pytest.param(1_000_000, marks=pytest.mark.soak)])
+def test_a_map_runs_in_flat_memory_and_goes_on_after_kill_9(items):
+    Path("script.py").write_text(SCRIPT)
+    argv = [sys.executable, "script.py", str(items), str(items // 2)]
+    with subprocess.Popen(argv) as first:
+        until(Path("halfway").exists, 600)
+        first.kill()
+    assert first.returncode == -9
+    until(lambda: not owner.live_owner(Path("run")))
+    sizes = json.loads(subprocess.run(argv, check=True, stdout=subprocess.PIPE).stdout)
+    assert Path("out").read_text().split() == [str(2 * n) for n in range(items)]
+    asked = Counter(Path("asked").read_text().split())
+    assert len(asked) == items and asked.total() - items <= 512
+    # Until the model is asked, its processes may still be starting.
+    assert items < 1_000_000 or max(sizes[1:]) - min(sizes[1:]) < 20, sizes
