@@ -25,10 +25,6 @@ def test_a_c_solver_asks_a_surrogate_and_is_steered_through_the_store(monkeypatc
     assert list(map(float, speeds)) == pytest.approx([2**0.5 / 4, 2**0.5 / 2], rel=0.01)
 
 
-def test_the_vllm_recipe_is_a_valid_file():
-    assert "2 tasks would run" in cli("run", ROOT / "examples/llm/vllm.yaml", "--dry-run").stdout
-
-
 @pytest.mark.soak
 def test_batch_inference_on_a_real_model_reuses_prefixes_and_resumes(monkeypatch):
     need_llm()

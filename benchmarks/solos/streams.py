@@ -1,4 +1,4 @@
-"""A mock LLM server streams to 64 clients, directly and through the service's URL. Run by itself, this is the server."""
+"""A mock LLM server streams to 64 clients, directly and through its URL. Run by itself, this is the server."""
 
 import asyncio
 import sys

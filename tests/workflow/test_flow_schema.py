@@ -18,7 +18,10 @@ from support import ROOT
 
 SCHEMA = json.loads((files("rhapsody.workflow") / "schema.json").read_text())
 PAGE = (ROOT / "docs/workflows.md").read_text()
-FILES = [*re.findall(r"(?s)```yaml\n(.*?)```", PAGE), (ROOT / "examples/sweep/flow.yaml").read_text()]
+FILES = [
+    *re.findall(r"(?s)```yaml\n(.*?)```", PAGE),
+    *(path.read_text() for path in sorted(ROOT.glob("examples/*/*.yaml"))),
+]
 NOT_FOR_A_SERVICE = {"name", "mpi"}
 
 
@@ -60,6 +63,7 @@ def test_the_schema_refuses_mistakes(text):
 def test_the_manuals_files_are_valid(loaded, text):
     Path("models.py").write_text("class Surrogate:\n    def __call__(self, xs): ...")
     Path("analysis.py").write_text("def summarise(quench): ...")
+    Path("prompts.jsonl").write_text("{}")
     assert is_valid(text) and loaded(text).task_count > 1
 
 
