@@ -1,4 +1,4 @@
-"""Values from one process to another. Every entrant runs these same loops, around its own put, get and delete."""
+"""Values from one process to another. Entrants run these loops around their own put, get and delete."""
 
 import multiprocessing
 import os
@@ -16,40 +16,46 @@ ARRAYS_PER_ROUND = 8
 
 
 class Values(Protocol):
-    def put(self, key: str, value: Any) -> Any:
-        """May give bytes, by which the reader finds the value in place of the key."""
+    def put(self, key: str, value: Any) -> None: ...
 
-    def get(self, key: Any) -> Any: ...
+    def get(self, key: str) -> Any: ...
 
     def delete(self, key: str) -> None: ...
 
 
-def write_arrays(values: Values, meeting: Path) -> list[float]:
-    """Milliseconds from the start of `put` until the reader has the sum. The first round is not counted."""
+def time_arrays(hand_over: Callable[[str, Any], float], delete: Callable[[str], object]) -> list[float]:
+    """Milliseconds from the start of a put until the reader has the sum. The first round is not counted."""
     array, times = large_array(), []
+    for turn in range((1 + timing.ROUNDS) * ARRAYS_PER_ROUND):
+        array[0], key = turn + 1, f"array{turn}"
+        start = time.perf_counter()
+        total = hand_over(key, array)
+        times.append((time.perf_counter() - start) * 1000)
+        check(array.size + turn, total)
+        delete(key)
+    starts = range(ARRAYS_PER_ROUND, len(times), ARRAYS_PER_ROUND)
+    return [statistics.median(times[start : start + ARRAYS_PER_ROUND]) for start in starts]
+
+
+def write_arrays(values: Values, meeting: Path) -> list[float]:
+    def hand_over(key: str, array: Any) -> float:
+        values.put(key, array)
+        reader.send(key.encode())
+        return float(reader.recv(64))
+
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(str(meeting))
         listener.listen()
         with listener.accept()[0] as reader:
-            for turn in range((1 + timing.ROUNDS) * ARRAYS_PER_ROUND):
-                array[0], key = turn + 1, f"array{turn}"
-                start = time.perf_counter()
-                reference = values.put(key, array)
-                reader.send(reference or key.encode())
-                total = float(reader.recv(64))
-                times.append((time.perf_counter() - start) * 1000)
-                check(array.size + turn, total)
-                values.delete(key)
-    starts = range(ARRAYS_PER_ROUND, len(times), ARRAYS_PER_ROUND)
-    return [statistics.median(times[start : start + ARRAYS_PER_ROUND]) for start in starts]
+            return time_arrays(hand_over, values.delete)
 
 
 def read_arrays(values: Values, meeting: Path) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as writer:
         while writer.connect_ex(str(meeting)):
             time.sleep(0.01)
-        while told := writer.recv(1 << 16):
-            array = values.get(told.decode() if told.startswith(b"array") else told)
+        while told := writer.recv(64):
+            array = values.get(told.decode())
             writer.send(str(array.sum()).encode())
             del array
 

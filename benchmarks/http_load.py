@@ -18,10 +18,12 @@ async def post_rates(url: str, token: str) -> list[float]:
         reader, writer = link = idle.pop()
         writer.write(b"%sContent-Length: %d\r\n\r\n%d" % (head, len(str(x)), x))
         reply = await reader.readuntil(b"\r\n\r\n")
-        length = re.match(rb"(?is)HTTP/1.1 200 .*content-length: (\d+)", reply)
-        if not length:
+        if not reply.startswith(b"HTTP/1.1 200"):
             raise ValueError(f"unexpected reply: {reply!r}")
-        body = await reader.readexactly(int(length[1]))
+        if length := re.search(rb"(?i)content-length: (\d+)", reply):
+            body = await reader.readexactly(int(length[1]))
+        else:
+            body = (await reader.readuntil(b"\r\n0\r\n\r\n")).split()[1]
         idle.append(link)
         return int(body)
 

@@ -183,8 +183,8 @@ def test_every_port_of_a_dask_pool_needs_its_certificate():
 
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
-    others = listening()
     with rh.Session("run") as s:
+        others = listening()
         s.start(rh.Service("pool", runtime="dask"))
         s.submit(rh.Task(function=os.getpid, runtime="pool")).result()
         addresses = list(listening() - others)
@@ -211,5 +211,5 @@ def test_a_ray_pool_needs_the_runs_token_whatever_its_env_says_and_has_no_dashbo
         ports = listening() - others
         assert {host for host, _ in ports} == {"127.0.0.1"}
         answers = [first_words(port, b"GET / HTTP/1.1\r\nHost: pool\r\n\r\n") for port in ports]
-        # All speak gRPC but each raylet's agent for runtime environments.
-        assert [answer for answer in answers if answer.startswith(b"HTTP")] == [b"HTTP/1.1 401"] * 2
+        # All speak gRPC but the store, and each raylet's agent for runtime environments.
+        assert [answer for answer in answers if answer.startswith(b"HTTP")] == [b"HTTP/1.1 401"] * 3

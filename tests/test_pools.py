@@ -217,7 +217,7 @@ def test_a_pool_with_no_restart_left_fails_its_tasks_with_the_cause():
         ({"runtime": "dask", "model": "a:B"}, "takes no model"),
         ({"runtime": "ray", "max_batch": 4}, "takes no max_batch"),
         ({"runtime": "ray", "name": "mpi"}, "an installed runtime"),
-        ({}, "model is required"),
+        ({}, "model or command is required"),
     ],
 )
 def test_a_malformed_pool_is_refused(fields, message):

@@ -215,6 +215,13 @@ def test_values_that_died_with_the_daemon_fail_at_once(s):
     assert held.all()
 
 
+def test_values_of_changing_sizes_are_whole_in_memory_that_is_used_again(s):
+    chance = np.random.default_rng(0)
+    for size in chance.choice([70_000, 70_001, 100_000, 130_000, 139_000], 200):
+        s.store.put("changing", value := chance.bytes(size))
+        assert s.store.get("changing") == value
+
+
 def test_reading_keeps_no_descriptors(s):
     s.store.put("many", np.ones(LARGE))
     before = psutil.Process().num_fds()

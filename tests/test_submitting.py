@@ -36,7 +36,7 @@ def fail():
         ([3], "3 is not a policy"),
         ({"a": 1}, "is not a policy"),
         ([Backfill(), FairShare({"a": 1})], "Backfill and FairShare are both of the kind 'order'"),
-        (["backfil"], "no policy 'backfil' is installed. There are backfill"),
+        (["backfil"], "no policy 'backfil' is installed. There are autoscale, backfill"),
         (["least_loaded"], "is not a policy"),
         ([Odd("colour")], "of the kind 'colour', but a session takes order"),
         ([Odd("order")], "needs a method decide"),

@@ -51,23 +51,21 @@ def latency(scratch: Path) -> list[float]:
 
 
 def array(scratch: Path) -> list[float]:
+    """The reference goes to the reader in an actor call, since one that is pickled by hand is never freed."""
+
+    def hand_over(key: str, value: Any) -> float:
+        held[key] = ray.put(value)
+        return ray.get(reader.total.remote(held[key]))
+
+    held: dict[str, Any] = {}
     with local_ray(scratch):
-        ends = coupling.write_arrays, coupling.read_arrays
-        return ray.get([ray.remote(end).remote(Objects(), scratch / "meeting") for end in ends])[0]
+        reader = ray.remote(Reader).remote()
+        return coupling.time_arrays(hand_over, held.pop)
 
 
-class Objects:
-    """The object store. A reference that is pickled by hand stays until it is freed by hand."""
-
-    def put(self, key: str, value: Any) -> bytes:
-        self.latest = ray.put(value)
-        return ray.cloudpickle.dumps(self.latest)
-
-    def get(self, key: bytes) -> Any:
-        return ray.get(ray.cloudpickle.loads(key))
-
-    def delete(self, key: str) -> None:
-        ray.internal.free([self.latest])
+class Reader:
+    def total(self, array: Any) -> float:
+        return float(array.sum())
 
 
 @contextmanager

@@ -17,8 +17,8 @@ from rhapsody.errors import RhapsodyError, SpecError, TaskFailed
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.evidence import SCRIPT
 from rhapsody.messages.store import INLINE_BYTES, STORE, Allocate, Entry, Get, Kind, Put, Request, Response
-from rhapsody.store import values
-from rhapsody.store.memory import open_locked, segment_path, write_at
+from rhapsody.store import values, writing
+from rhapsody.store.memory import open_locked, segment_path
 from rhapsody.wire import sockets
 from rhapsody.wire.aside import report_unseen_use
 from rhapsody.wire.connection import Connection
@@ -86,6 +86,7 @@ class Store(Keyed):
         return _reconnect, (self._place,)
 
     def _disconnect(self) -> None:
+        writing.forget_mappings()
         for connection in _idle.pop(self._place.scratch, ()):
             connection.socket.close()
 
@@ -126,10 +127,7 @@ class Store(Keyed):
         if not (response and response.entry):
             return response
         try:
-            with open(segment_path(self._place.scratch, response.entry.segment), "r+b", buffering=0) as file:
-                offset = 0
-                for part in parts:
-                    offset = write_at(file.fileno(), part, offset)
+            writing.fill(segment_path(self._place.scratch, response.entry.segment), parts)
         except FileNotFoundError:
             return None
         except OSError as error:

@@ -22,7 +22,7 @@ class _Mapping:
 
 def mapped(fd: int, size: int) -> memoryview:
     """Read-only. It lasts, and the descriptor's lock with it, as long as anything refers to it."""
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, fd, 0)
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, fd, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     # Code that ignores the flag, as torch does, then writes to a copy of its own and does not crash.

@@ -142,4 +142,5 @@ class Memory:
 
     def _unlink(self, segment: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(segment_path(self._scratch, segment))
+            os.truncate(path := segment_path(self._scratch, segment), 0)  # a writer may keep it mapped
+            os.unlink(path)
