@@ -20,12 +20,12 @@ from entrants.ray_core import local_ray
 
 def calls(scratch: Path) -> list[float]:
     with _model(scratch) as handle:
-        return uvloop.run(timing.in_flight_rates(handle.answer.remote))
+        return uvloop.run(timing.in_flight_rates(handle.remote))
 
 
 def latency(scratch: Path) -> list[float]:
     with _model(scratch) as handle:
-        return uvloop.run(timing.awaited_latencies(handle.answer.remote))
+        return uvloop.run(timing.awaited_latencies(handle.remote))
 
 
 def http(scratch: Path) -> list[float]:
@@ -45,11 +45,8 @@ def _model(scratch: Path, over_http: bool = False) -> Iterator[Any]:
             self.model = Echo()
 
         @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0)
-        async def answer(self, batch: list[int]) -> list[int]:
-            return self.model(batch)
-
-        async def __call__(self, request: Any) -> int:
-            return await self.answer(await request.json())
+        async def __call__(self, batch: list[Any]) -> list[int]:
+            return self.model([await request.json() for request in batch] if over_http else batch)
 
     with local_ray(scratch):
         serve.start(proxy_location="HeadOnly" if over_http else "Disabled", logging_config={"enable_access_log": False})
