@@ -36,6 +36,8 @@ def _value(line: str, where: str) -> Any:
         return json.decode(line)
     except (DecodeError, ValueError, RecursionError) as error:
         fix = "Give each input a line of its own, with no comma behind it, and put text in double quotes"
+        if "NaN" in line or "Infinity" in line:
+            fix = "JSON has no NaN or Infinity. Write null"
         raise SpecError(f"{where}: {line.strip()!r:.60} is not one value: {error}. {fix}") from None
 
 

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 @pytest.fixture(scope="module")
 def seen(job):
     need_llm()
-    return job("llm_beside_lammps.py", "-N2 --exclusive", options="--nodes 2 --cpus 2", seconds=800)
+    return job("llm_beside_lammps.py", seconds=800)
 
 
 def test_the_openai_client_gets_answers_while_lammps_runs(seen):

@@ -56,5 +56,6 @@ def test_a_map_runs_in_flat_memory_and_goes_on_after_kill_9(items):
     assert Path("out").read_text().split() == [str(2 * n) for n in range(items)]
     asked = Counter(Path("asked").read_text().split())
     assert len(asked) == items and asked.total() - items <= 512
-    # Until the model is asked, its processes may still be starting.
-    assert items < 1_000_000 or max(sizes[1:]) - min(sizes[1:]) < 20, sizes
+    # The gateway starts with the first item that does not replay. In a short run, so may the model.
+    for phase in (sizes[1:5], sizes[5:]) if items == 1_000_000 else ():
+        assert max(phase) - min(phase) < 5, sizes

@@ -77,6 +77,7 @@ def test_lines_are_read_as_people_save_them():
         (b'[\n  "a"\n]\n', "in.jsonl:1: '[' is not one value"),
         (b"What is a fermion?\n", "double quotes"),
         ('"a"\n'.encode("utf-16"), "not UTF-8"),
+        (b"[NaN]", "no NaN"),
         (b"\n", "is empty"),
     ],
 )

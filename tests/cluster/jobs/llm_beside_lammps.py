@@ -51,7 +51,7 @@ def kill_under_load():
         except Exception as error:
             return "cut" if parts else repr(error)
 
-    (victim,) = servers()
+    (victim,) = servers()  # so the other is on another node
     with cf.ThreadPoolExecutor(8) as threads:
         calls = [threads.submit(call, number) for number in range(40)]
         until(lambda: sum(call.done() for call in calls) >= 6, 200)
@@ -72,9 +72,9 @@ Path("in.melt").write_text(
 with rh.Session("run") as s:
     command = [LLM / "bin/llama-server", "-m", LLM / "smol.gguf", "--host", "{host}", "--port", "{port}"]
     command += ["-t", "1", "-c", "4096", "-np", "2", "--metrics"]
-    llm = s.start(rh.Service("llm", command=command, replicas=2, routing="prefix", max_batch=4))
+    llm = s.start(rh.Service("llm", command=command, replicas=2, cores=2, routing="prefix", max_batch=4))
     until(lambda: llm.replicas == 2, 120)
-    lammps = s.submit(rh.Task(command=["lmp", "-in", "in.melt", "-log", "none"], ranks=2, ranks_per_node=1))
+    lammps = s.submit(rh.Task(command=["lmp", "-in", "in.melt", "-log", "none"], ranks=2))
     until(lammps.running)
     client = openai.OpenAI(base_url=llm.url + "/v1", api_key=s.token, max_retries=0)
     save_results(answer, reuse, kill_under_load, lammps_meanwhile)
