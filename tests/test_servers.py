@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import closing
 from http.client import HTTPConnection
+from itertools import repeat
 from pathlib import Path
 
 import openai
@@ -15,8 +16,10 @@ import psutil
 import pytest
 
 import rhapsody as rh
-from support import MOCK_SERVER, cli, controller_of, http, is_gone, started, until
+from rhapsody.policies import Autoscale
+from support import MOCK_SERVER, ROOT, cli, controller_of, http, is_gone, started, until
 
+PLAIN_SERVER = [sys.executable, ROOT / "tests/scripts/plain_server.py", "{port}"]
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
 
 
@@ -153,11 +156,53 @@ def test_a_killed_server_loses_only_the_calls_that_had_begun_to_stream(s, start)
         list(chunks)
 
 
-def test_an_input_that_kills_servers_fails_and_the_service_goes_on(start):
-    llm = start(restarts=3)
-    with pytest.raises(rh.ServiceUnavailable, match="3 replicas died"):
-        llm.call({"die": True})
-    assert llm.call({"prompt": 1})["prompt"] == 1
+def test_inputs_that_kill_servers_fail_alone_and_cost_no_restarts(start):
+    orders = [{"die": True}, {"prompt": 1}, {"die": True}, {"prompt": 2}]
+    outputs = list(start(max_batch=1).map(orders, return_exceptions=True))
+    assert all(isinstance(error, rh.ServiceUnavailable) and "3 replicas died" in str(error) for error in outputs[::2])
+    assert [output["prompt"] for output in outputs[1::2]] == [1, 2]
+
+
+@pytest.mark.soak
+def test_a_server_that_dies_of_every_input_fails(start):
+    with pytest.raises(rh.ServiceUnavailable, match="no restart is left"):
+        list(start(max_batch=1).map(repeat({"die": True}), return_exceptions=True, window=1))
+
+
+def test_a_replica_that_only_fails_gets_no_calls_and_is_replaced(start, capfd):
+    llm = start(replicas=2, stall_timeout=1)
+    sick, _ = pids_of(llm)
+    outputs = llm.map(repeat({"sicken": sick}), window=8)
+    until(lambda: next(outputs)["pid"] != sick and is_gone(sick))
+    until(lambda: "service 'llm' replaces a replica that did not answer as ready" in capfd.readouterr().err)
+    outputs.close()
+
+
+def test_a_client_that_is_slow_to_read_is_no_fault_of_the_server(s, start):
+    llm = start(stall_timeout=0.6, restarts=0)
+    with closing(HTTPConnection(llm.url.removeprefix("http://"))) as link:
+        link.request("POST", "/", json.dumps({"prompt": "x" * 40_000_000}), {"Authorization": f"Bearer {s.token}"})
+        reply = link.getresponse()
+        time.sleep(2.5)
+        assert len(json.load(reply)["prompt"]) == 40_000_000
+
+
+def test_a_plain_server_takes_a_long_map_and_no_half_reply_counts(start):
+    server = start(command=PLAIN_SERVER)
+    orders = [{"x": number, "sleep": 0.001} for number in range(600)]
+    assert [reply["x"] for reply in server.map(orders)] == list(range(600))
+    assert server.call({"x": 1, "cut_once": gate()}) == {"x": 1}
+    assert server.call({}) == {"x": float("-inf")}
+
+
+def test_a_map_yields_what_came_before_its_inputs_raised(start):
+    llm = start()
+    outputs = llm.map({"prompt": 1 / number} for number in (1, 2, 0))
+    assert [next(outputs)["prompt"], next(outputs)["prompt"]] == [1, 0.5]
+    with pytest.raises(ZeroDivisionError):
+        next(outputs)
+    with pytest.raises(rh.SpecError, match="not one dict"):
+        llm.map({"prompt": 1})
 
 
 @pytest.mark.parametrize("more", [["--metrics"], []], ids=["with metrics", "without"])
@@ -260,11 +305,9 @@ def test_leaving_a_map_cancels_its_open_calls(start):
 
 
 def test_a_service_grows_with_its_queue_yields_to_tasks_and_shrinks_when_calm():
-    from rhapsody.policies import Autoscale
-
     with rh.Session(cores=2, policies=[Autoscale(up=0.2, down=1)]) as s:
-        llm = s.start(rh.Service("llm", command=MOCK_SERVER, replicas=(1, 4), max_batch=1))
-        outputs = llm.map(iter(lambda: {"sleep": 0.02, "prompt": time.time()}, None), window=16)
+        llm = s.start(rh.Service("llm", command=PLAIN_SERVER, replicas=(1, 4)))
+        outputs = llm.map(repeat({"sleep": 0.02}), window=32)
         until(lambda: next(outputs) and llm.replicas == 2)
         task = s.submit(lambda handle: handle.replicas, llm)
         until(lambda: next(outputs) and task.done())

@@ -80,6 +80,7 @@ class Core:
             services.ReplicaLoaded: self.supervisor.on_loaded,
             services.Applied: self.supervisor.on_applied,
             services.ReplicaGone: self.supervisor.on_gone,
+            services.Blame: self.supervisor.on_blame,
             services.Load: self.extras.on_load,
             control.AwaitKey: self.store_waits.on_await,
             control.KeyAwaited: self.store_waits.on_awaited,

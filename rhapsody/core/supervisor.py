@@ -13,6 +13,7 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.control import (
     Broadcast,
     CountReplicas,
+    Notice,
     Reply,
     Scale,
     ServiceQuestion,
@@ -23,6 +24,7 @@ from rhapsody.messages.services import (
     NOT_A_MODEL,
     Applied,
     Apply,
+    Blame,
     ReplicaGone,
     ReplicaLoaded,
     ServiceFailed,
@@ -120,6 +122,13 @@ class Supervisor:
             elif not replica.stopping and event.failure.reason != "node_lost":
                 yield from self._spend_restart(replica.service, event.failure)
             yield from self._announce(replica.service)
+
+    def on_blame(self, event: Blame, now: float) -> tuple[()]:
+        """We may not have heard of the last of these deaths yet."""
+        service = self.services.get(event.service)
+        if service and service.generation == event.generation and service.plan.restarts:
+            service.restarts_left = min(service.restarts_left + event.deaths, service.plan.restarts + 1)
+        return ()
 
     def on_node_lost(self, node: str) -> Iterator[Message]:
         """A lost node is not the service's fault, so it costs no restart."""
@@ -252,6 +261,8 @@ class Supervisor:
     def _spend_restart(self, service: ServiceState, failure: Failure) -> Iterator[Message]:
         if service.restarts_left:
             service.restarts_left -= 1
+            left = f"Restarts left: {service.restarts_left}"
+            yield Notice(f"service {service.plan.name!r} replaces a replica that {failure.message}. {left}")
         else:
             cause = f"a replica {failure.message}, and no restart is left (restarts={service.plan.restarts})"
             yield from self._shrink(service, failure, cause)
@@ -261,6 +272,7 @@ class Supervisor:
         service.resize(min(service.wanted, service.most - 1), service.most - 1)
         self.changed = True
         if service.wanted:
+            yield Notice(f"service {service.plan.name!r} goes on with a replica less: {cause}")
             yield service.routes()
         else:
             yield from self._fail(service, cause, failure.detail)

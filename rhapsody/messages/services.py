@@ -33,6 +33,8 @@ class ServerPlan(Struct, array_like=True, frozen=True):
     path: str
     stall_timeout: float
     call_timeout: float
+    batch_is_unknown: bool
+    """The service states no `max_batch`."""
 
 
 class ServicePlan(Struct, array_like=True):
@@ -178,6 +180,14 @@ class Load(Message):
     queued: int
     queued_inside: int
     """Of all that are running, those that this node's servers say are only waiting."""
+
+
+class Blame(Message):
+    """A gateway has found the input that caused these deaths of replicas, so they cost no restarts."""
+
+    service: str
+    generation: int
+    deaths: int
 
 
 class ServiceFailed(Message):

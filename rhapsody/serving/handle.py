@@ -72,6 +72,8 @@ class ServiceHandle(Keyed):
         self._refuse_if_pool()
         if window is not None and not (hasattr(window, "__index__") and window > 0):
             raise SpecError(f"window takes a number of items from 1, not {window!r:.80}")
+        if isinstance(values, str | bytes | dict):
+            raise SpecError(f"map takes many inputs, such as a list, and not one {type(values).__name__}. Use call")
         caller = self._use()
         key = b""
         if self._resumes or recorded_as:

@@ -28,6 +28,8 @@ class Mapping:
         self._routed_by_prompt = recipient.reads_prompts
         self._futures: deque[CallFuture] = deque()
         self._read = 0
+        self._broken: Exception | None = None
+        """What reading the inputs has raised. It comes after the outputs of those before."""
         self._recorded: Window | None = None
         self._equals: Counter[bytes] = Counter()
 
@@ -48,6 +50,8 @@ class Mapping:
                     yield error or future.result()
                     if has_more and len(futures) <= window // 2 and not (futures and futures[0].done()):
                         break
+            if self._broken:
+                raise self._broken
         finally:
             self._caller.withdraw(list(futures))
 
@@ -64,6 +68,9 @@ class Mapping:
                 deadline += time.monotonic() - began
                 if count >= most or size > _MOST_GATHERED_BYTES or began > deadline:
                     return True
+            return False
+        except Exception as error:
+            self._broken = error
             return False
         finally:
             if unsent:

@@ -1,9 +1,13 @@
 """Starting a service."""
 
 import os
+import re
+import shlex
 import shutil
 import sys
+from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 
 from rhapsody.client import failures, stamps
 from rhapsody.client.content import files_of
@@ -20,11 +24,12 @@ from rhapsody.submitting.templates import Templates
 
 _POOL_RUNTIMES = {"dask": "dask-replicas", "ray": "ray-pool-replicas"}
 _MODEL_BATCH, _SERVER_BATCH = 32, 256
+_REDIRECTION = re.compile(r"(>|\btee( -a)? )\s*\S+")
 
 
 def start_service(spec: Service, templates: Templates, caller: Caller) -> ServiceHandle:
     plan, key = _plan(spec, templates)
-    named = (spec.args, dict(spec.kwargs), plan.container, spec.command and _program_and_arguments(spec.command, plan))
+    named = (spec.args, dict(spec.kwargs), plan.container, spec.command and _names_of_files(spec.command, plan))
     staged = [stamps.stamp(os.fsencode(path)) for path in plan.stage]
     plan.content = hash_bytes(key + files_of(named) + atoms_as_bytes(staged))
     reply = caller.ask(StartService(0, plan))
@@ -35,9 +40,17 @@ def start_service(spec: Service, templates: Templates, caller: Caller) -> Servic
     return ServiceHandle(caller, (plan.name, reply.answer), key, plan.is_pool, resumes)
 
 
-def _program_and_arguments(command: tuple[str, ...], plan: ServicePlan) -> tuple[str | None, ...]:
-    """What only `setup` puts on PATH is known by the setup's text alone."""
-    return None if plan.container else shutil.which(command[0], path=dict(plan.env).get("PATH")), *command
+def _names_of_files(command: tuple[str, ...], plan: ServicePlan) -> list[str | None]:
+    """What may name the server's code or weights. What only `setup` puts on PATH is known by the setup's text alone."""
+    env, words = dict(plan.env), list(command)
+    for script in (word for word in command if " " in word):
+        with suppress(ValueError):
+            words += shlex.split(_REDIRECTION.sub("", script).replace(";", " "))
+    modules = [word.replace(".", "/") for flag, word in pairwise(words) if flag == "-m"]
+    modules += [word.partition(":")[0].replace(".", "/") for word in words if re.fullmatch(r"[\w.]+:\w+", word)]
+    sources = [f"{module}{ending}" for module in modules for ending in (".py", "/__main__.py")]
+    program = None if plan.container else shutil.which(command[0], path=env.get("PATH"))
+    return [program, *words, *sources, *env.values()]
 
 
 def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:
@@ -64,7 +77,9 @@ def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:
     environment = plan.env, plan.setup, plan.container, plan.stage
     if spec.command:
         plan.runtime, plan.max_batch = "servers", spec.max_batch or _SERVER_BATCH
-        plan.server = ServerPlan(spec.command, spec.ready, spec.path, spec.stall_timeout, spec.call_timeout)
+        plan.server = ServerPlan(
+            spec.command, spec.ready, spec.path, spec.stall_timeout, spec.call_timeout, not spec.max_batch
+        )
         return plan, hash_bytes(atoms_as_bytes((spec.name, environment, spec.command, spec.path, plan.workdir)))
     if spec.model is None:
         plan.runtime = _POOL_RUNTIMES[str(spec.runtime)]

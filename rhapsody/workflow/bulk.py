@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from rhapsody.client import failures
+from rhapsody.client.stamps import stamp
 from rhapsody.context import context
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.serving.formats import to_json
@@ -43,6 +44,7 @@ def _value(line: str, where: str) -> Any:
 
 def map_file(service: str, source: str, target: str, return_exceptions: bool, window: int | None, records: bool) -> str:
     """Gives the path of the target, which appears when it is whole."""
+    before = stamp(os.fsencode(source))
     total = sum(1 for _ in read_lines(source))  # a mistake shows before any answer is paid for
     target = os.path.abspath(target)
     numbers: deque[int] = deque()
@@ -67,6 +69,8 @@ def map_file(service: str, source: str, target: str, return_exceptions: bool, wi
                 reported = time.monotonic()
         file.flush()
         os.fsync(file.fileno())
+    if stamp(os.fsencode(source)) != before:
+        raise RhapsodyError(f"{source} has changed while it was read. Run this again")
     os.replace(partial, target)
     if failed and not return_exceptions:
         raise RhapsodyError(

@@ -45,7 +45,8 @@ class Map:
         self.varies_with = self._to.names
 
     def fields(self, values: Values) -> dict[str, Any]:
-        return {"function": map_file, "outputs": [self._paths(values)[1]]}
+        fields = {"function": map_file, "outputs": [self._paths(values)[1]]}
+        return fields | {"resume": False} if self._service.resume is False else fields
 
     def arguments(self, values: Values) -> Given:
         options = self.options

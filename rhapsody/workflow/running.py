@@ -21,6 +21,8 @@ from rhapsody.workflow.steps import Step, workdir_of
 from rhapsody.workflow.summary import summarise
 from rhapsody.workflow.sweeps import Row
 
+_MAP_TAKES_A_CORE = "\nA map is a task. Give its service fewer replicas, or `cores: 0`."
+
 
 def run(workflow: Workflow) -> bool:
     """Whether all is done. What has failed is told on stderr."""
@@ -78,7 +80,8 @@ class _Submitted:
     def _check_fit(self, in_pools: bool) -> None:
         for (_, pool), (step, spec, label) in self.workflow.sizes.items():
             if in_pools or not pool:
-                with _at(f"tasks.{step.name}", step.node.line, label and f"\nThis is the task with {label}."):
+                remark = _MAP_TAKES_A_CORE if "map" in step.node else label and f"\nThis is the task with {label}."
+                with _at(f"tasks.{step.name}", step.node.line, remark):
                     self.session._tracker.check_fit(self.session._templates.of_spec(spec, spec.function).template)
 
     def _submit(self, step: Step) -> None:

@@ -1,6 +1,7 @@
-"""A long map whose script is killed."""
+"""What a later run asks a service again."""
 
 import json
+import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import rhapsody as rh
 from rhapsody.journal import owner
-from support import until
+from support import MOCK_SERVER, until
 
 SCRIPT = """
 import json, os, sys, time
@@ -59,3 +61,25 @@ def test_a_map_runs_in_flat_memory_and_goes_on_after_kill_9(items):
     # The gateway starts with the first item that does not replay. In a short run, so may the model.
     for phase in (sizes[1:5], sizes[5:]) if items == 1_000_000 else ():
         assert max(phase) - min(phase) < 5, sizes
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"command": ["bash", "-c", "true > log; exec ./serve --port {port} 'model.py' 2>>log"]},
+        {"command": "./serve --port {port} -m model"},
+        {"command": "./serve --port {port} model:app"},
+        {"command": "./serve --port {port}", "env": {"WEIGHTS": "model.py"}},
+    ],
+    ids=["script", "module", "application", "env"],
+)
+def test_a_servers_answers_are_stale_when_a_file_that_it_names_has_changed(fields):
+    Path("serve").write_text(f'#!/bin/sh\nexec {shlex.join(MOCK_SERVER[:2])} --port "$2"')
+    Path("serve").chmod(0o755)
+    pids = []
+    for code in ("old", None, "newer"):
+        if code:
+            Path("model.py").write_text(code)
+        with rh.Session("run") as s:
+            pids.append(s.start(rh.Service("llm", **fields)).call({})["pid"])
+    assert pids[0] == pids[1] != pids[2]

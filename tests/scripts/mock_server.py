@@ -17,10 +17,12 @@ parser.add_argument("--metrics", action="store_true")
 parser.add_argument("--note", nargs="*", default=[])
 options = parser.parse_args()
 tokens = running = 0
-is_frozen = False
+is_frozen = is_sick = False
 
 
 async def health(request):
+    if is_sick:
+        return web.Response(status=503)
     return web.Response(status=503 if options.ready_with and not options.ready_with.exists() else 200)
 
 
@@ -35,7 +37,7 @@ async def until_there(path):
 
 
 async def answer(request):
-    global running, tokens, is_frozen
+    global running, tokens, is_frozen, is_sick
     if request.headers.get("Authorization") != f"Bearer {os.environ['RHAPSODY_SERVER_KEY']}":
         return web.Response(status=401)
     order = await request.json()
@@ -48,6 +50,9 @@ async def answer(request):
             is_frozen = True
         if is_frozen:
             await asyncio.Event().wait()
+        is_sick |= order.get("sicken") == os.getpid()
+        if is_sick:
+            return web.Response(status=500)
         if order.get("die") in (True, os.getpid()):
             os._exit(9)
         if order.get("stream"):

@@ -65,6 +65,17 @@ def test_a_line_that_fails_has_its_error_in_its_place_and_alone_is_sent_again():
     assert outputs()[0]["output"]["note"][0] == "another-model"
 
 
+def test_a_file_that_changes_while_it_is_read_gives_no_output():
+    Path("flow.yaml").write_text(MAP % "")
+    write_inputs([{"hold": "gate"}])
+    with subprocess.Popen([sys.executable, "-m", "rhapsody", *RUN], stderr=subprocess.PIPE, text=True) as run:
+        started("gate")
+        write_inputs([{}, {}])
+        Path("gate").touch()
+        assert "in.jsonl has changed" in run.communicate()[1]
+    assert run.returncode == 1 and not Path("out/answers.jsonl").exists()
+
+
 def test_lines_are_read_as_people_save_them():
     Path("in.jsonl").write_bytes('\ufeff{"a": "é\u2028"}\r\n\r\n  "text" \r\n \n[1e3]'.encode())
     assert list(read_lines("in.jsonl")) == [(1, {"a": "é\u2028"}), (3, "text"), (5, [1000.0])]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.services import Batch, BatchDone, Routes
 from rhapsody.serving.gateway.calls import Call, FairQueue, answer
-from rhapsody.serving.gateway.dispatcher import Dispatcher
+from rhapsody.serving.gateway.dispatcher import Dispatcher, Tell
 from rhapsody.wire import sockets
 from rhapsody.wire.channel import Channel
 
@@ -29,9 +29,9 @@ class _Replica:
 
 
 class ModelDispatcher(Dispatcher):
-    def __init__(self, place: Place, routes: Routes) -> None:
+    def __init__(self, place: Place, routes: Routes, tell: Tell) -> None:
         self._replicas: dict[int, _Replica] = {}
-        super().__init__(place, routes)
+        super().__init__(place, routes, tell)
 
     @property
     def running(self) -> int:
@@ -106,7 +106,7 @@ class ModelDispatcher(Dispatcher):
             return
         finished = [replica.batches.popleft() for _ in messages]
         replica.ours -= sum(map(len, finished))
-        replica.others = messages[-1].others
+        replica.others, self._blamed_in_a_row = messages[-1].others, 0
         replica.depth = 2 if messages[-1].seconds < QUICK_SECONDS else 1
         self._hang_up_if_done(replica)
         self.dispatch()

@@ -8,23 +8,30 @@ from zlib import crc32
 
 from rhapsody import plugins
 from rhapsody.messages.allocation import Place
+from rhapsody.messages.base import Message
 from rhapsody.messages.plugins import RoutingPolicy
-from rhapsody.messages.services import GAVE_UP, TAKES_NO_CALLS, Routes
+from rhapsody.messages.services import GAVE_UP, TAKES_NO_CALLS, Blame, Routes
 from rhapsody.messages.values import CANCELLED, Failure
 from rhapsody.serving.gateway.calls import Call, FairQueue, answer
 
 MOST_DEATHS = 3
 """A call that was in hand at this many deaths of replicas is taken to be their cause."""
+_MOST_BLAMED_IN_A_ROW = 3
+"""If replicas die of every call, the fault is the service's."""
 REST_SECONDS = 0.5
+
+Tell = Callable[[Message], None]
+"""Sends to the controller."""
 
 
 class Dispatcher:
     """Subclasses say when a replica has room, and how calls get to it."""
 
-    def __init__(self, place: Place, routes: Routes) -> None:
+    def __init__(self, place: Place, routes: Routes, tell: Tell) -> None:
         self.routes = routes
         self.routing: RoutingPolicy = plugins.load("policies", routes.routing)()
-        self._place = place
+        self._place, self._tell = place, tell
+        self._blamed_in_a_row = 0
         self._shared = FairQueue()
         self._bound: defaultdict[int, FairQueue] = defaultdict(FairQueue)
         """The calls that wait for a certain replica."""
@@ -110,7 +117,10 @@ class Dispatcher:
     def _try_again(self, call: Call, was_reached: bool) -> None:
         call.deaths += was_reached
         if call.deaths >= MOST_DEATHS:
-            cause = f"{GAVE_UP}, since {MOST_DEATHS} replicas died or hung up while they had it"
+            self._blamed_in_a_row += 1
+            if self._blamed_in_a_row <= _MOST_BLAMED_IN_A_ROW:
+                self._tell(Blame(self.routes.service, self.routes.generation, MOST_DEATHS))
+            cause = f"{GAVE_UP}, since {MOST_DEATHS} replicas died or hung up while they had it. See its log"
             answer([call], [Failure("unavailable", cause)])
         elif not (call.waiter and call.waiter.done()):
             self._shared.put_back(call)

@@ -56,9 +56,11 @@ class Gateway:
                 known.update(routes)
             elif routes.server:
                 token = tokens.mint(self._secret, SCRIPT)
-                self._services[routes.service] = ServerDispatcher(self._place, routes, self._doors, token)
+                self._services[routes.service] = ServerDispatcher(
+                    self._place, routes, self._controller.send, self._doors, token
+                )
             else:
-                self._services[routes.service] = ModelDispatcher(self._place, routes)
+                self._services[routes.service] = ModelDispatcher(self._place, routes, self._controller.send)
             if listener := self._unserved.pop(routes.service, None):
                 self.on_port(routes.service, listener)
         early, self._early = self._early, []

@@ -1,21 +1,21 @@
 """Calls to a server: one HTTP request each, through the door on the replica's node."""
 
 import asyncio
+import json
 import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from aiohttp import web
-from msgspec import DecodeError, json
 
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.services import MOST_CALL_BYTES, Routes
 from rhapsody.messages.values import CANCELLED, Failure
 from rhapsody.serving.gateway.calls import Call, FairQueue, answer
-from rhapsody.serving.gateway.dispatcher import MOST_DEATHS, Dispatcher
+from rhapsody.serving.gateway.dispatcher import MOST_DEATHS, Dispatcher, Tell
 from rhapsody.serving.gateway.door import Door
 from rhapsody.serving.gateway.upstream import IN_HAND, REPLICA, Downstream, NoAnswer, Outgoing, Upstream, send
 from rhapsody.serving.replica import DRAIN_SECONDS
@@ -29,7 +29,7 @@ Attempt = asyncio.Task[object]
 
 
 class ServerDispatcher(Dispatcher):
-    def __init__(self, place: Place, routes: Routes, doors: Mapping[int, Door], token: str) -> None:
+    def __init__(self, place: Place, routes: Routes, tell: Tell, doors: Mapping[int, Door], token: str) -> None:
         assert routes.server
         self._server, self._doors, self._authorization = routes.server, doors, f"Bearer {token}"
         self._attempts: defaultdict[int, dict[Call, Attempt]] = defaultdict(dict)
@@ -37,7 +37,7 @@ class ServerDispatcher(Dispatcher):
         self._withdrawn: set[Call] = set()
         self._suspects: list[Call] = []
         """One more death would be their last, so a replica gets only one of them at a time."""
-        super().__init__(place, routes)
+        super().__init__(place, routes, tell)
 
     @property
     def running(self) -> int:
@@ -111,6 +111,7 @@ class ServerDispatcher(Dispatcher):
             self._try_again(call, outcome.was_reached)
             self._rest(replica)
         else:
+            self._blamed_in_a_row = 0
             answer([call], [outcome])
         self.dispatch()
 
@@ -136,7 +137,7 @@ class ServerDispatcher(Dispatcher):
         if replica not in self.routes.doors:
             raise NoAnswer(was_reached=False)
         headers = {"Authorization": self._authorization, REPLICA: str(replica)}
-        return send(self.routes.doors[replica], outgoing, headers, self._server.call_timeout, lambda: None)
+        return send(self.routes.doors[replica], outgoing, headers, self._server.call_timeout)
 
 
 _AS_JSON = [("Content-Type", "application/json")]
@@ -157,6 +158,11 @@ async def _as_result(upstream: Upstream, path: str) -> bytes | Failure:
         hint = ". Name the server's own in the service's path" if response.status in (404, 405) else ""
         text = body[:_MOST_QUOTED].decode(errors="replace")
         return Failure("exit", f"answered {response.status} to a POST to {path}{hint}", text, response.status)
-    with suppress(DecodeError, ValueError, RecursionError):
-        return pickle.dumps(json.decode(body), 5)
+    try:
+        return pickle.dumps(json.loads(body), 5)  # it takes the NaN that servers in Python write
+    except (ValueError, RecursionError) as error:
+        if response.content_type == "application/json" and body:
+            if upstream.ends_by_closing():
+                raise NoAnswer(was_reached=True) from None
+            return Failure("serialization", f"returned malformed JSON: {error}")
     return pickle.dumps(body.decode(errors="replace") if response.content_type.startswith("text/") else bytes(body), 5)

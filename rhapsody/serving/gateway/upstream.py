@@ -3,11 +3,12 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import cache
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
+
+from rhapsody.serving.gateway.clients import client
 
 REPLICA = "Rhapsody-Replica"
 """In a request, it names the replica of that node which is to answer."""
@@ -21,8 +22,6 @@ _OF_ONE_HOP = frozenset(
 )
 _MOST_HELD_BYTES = 1 << 20
 """A reply of known length up to this is passed on whole, so that a server's death in the middle loses nothing."""
-_IDLE_SECONDS = 2.0
-"""Less than servers keep a connection, so that we do not send on one that they are closing."""
 _CONNECT_SECONDS = 10.0
 
 
@@ -46,9 +45,10 @@ class NoAnswer(Exception):
 class Upstream:
     """A reply whose head has come."""
 
-    def __init__(self, response: aiohttp.ClientResponse, on_progress: Callable[[], None]) -> None:
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.response = response
-        self._on_progress = on_progress
+        self.on_progress: Callable[[], None] = lambda: None
+        self.waits_for_caller = False
 
     async def read(self) -> bytes:
         """Empty at the end."""
@@ -58,36 +58,23 @@ class Upstream:
             raise
         except aiohttp.ClientError:
             raise NoAnswer(was_reached=True) from None
-        if not part and not self.response.content.total_bytes and self._ends_by_closing():
+        if not part and not self.response.content.total_bytes and self.ends_by_closing():
             raise NoAnswer(was_reached=True)
-        self._on_progress()
+        self.on_progress()
         return part
 
-    def _ends_by_closing(self) -> bool:
+    def ends_by_closing(self) -> bool:
         """The end of such a reply looks like the death of its server."""
         response = self.response
         is_framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
         return response.status == 200 and response.method != "HEAD" and not is_framed
 
 
-@cache
-def client() -> aiohttp.ClientSession:
-    """It ignores the proxy variables."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-    )
-
-
 @asynccontextmanager
-async def send(
-    base: str, outgoing: Outgoing, headers: Mapping[str, str], seconds: float, on_progress: Callable[[], None]
-) -> AsyncIterator[Upstream]:
+async def send(base: str, outgoing: Outgoing, headers: Mapping[str, str], seconds: float) -> AsyncIterator[Upstream]:
     """Raises `NoAnswer`, or `TimeoutError` after `seconds` without a byte. Leaving early hangs up on the server."""
     try:
-        response = await client().request(
+        response = await client(to_servers=REPLICA not in headers).request(
             outgoing.method,
             URL(base + outgoing.target, encoded=True),
             headers=[*outgoing.headers, *headers.items()],
@@ -102,7 +89,7 @@ async def send(
     async with response:
         if RETRY in response.headers:
             raise NoAnswer(response.headers[RETRY] == "reached")
-        yield Upstream(response, on_progress)
+        yield Upstream(response)
 
 
 class Downstream:
@@ -126,7 +113,9 @@ class Downstream:
         try:
             await stream.prepare(self._request)
             while part:
+                upstream.waits_for_caller = True
                 await stream.write(part)
+                upstream.waits_for_caller = False
                 part = await upstream.read()
         except ConnectionError:
             self.cut()
