@@ -139,7 +139,12 @@ def _begin_wait() -> tuple[int, int]:
     return current._task, current.rank
 
 
-uses.of_running_task, uses.begin_wait = _evidence_of_task, _begin_wait
+def _see_stopping() -> bool:
+    current = Context.of_thread.get() or Context.current
+    return current is not None and current.stopping
+
+
+uses.of_running_task, uses.begin_wait, uses.see_stopping = _evidence_of_task, _begin_wait, _see_stopping
 os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable
 from time import time
 from types import BuiltinFunctionType, FunctionType, NoneType
@@ -69,6 +70,8 @@ class Executor:
             result = Failure("launch", f"could not start on {self._place.node}: {failures.summary(error)}")
         except RhapsodyError as error:
             result = Failure("launch", f"could not start: {error}")
+        if arrays := sys.modules.get("rhapsody.store.mapping"):
+            arrays.free_cycles()
         outcome = Outcome(attempt.task, attempt.number, self._place.node, start, time())
         if isinstance(result, Failure):
             outcome.failure = result

@@ -27,7 +27,7 @@ def test_post_takes_and_gives_json_or_npy(post):
     array = np.arange(1e6, dtype="f4").reshape(1000, -1).T
     assert post([1, 2.5]) == (200, b"[2.0,5.0]")
     doubled = from_npy(post(as_npy(array))[1])
-    assert doubled.dtype == array.dtype and np.array_equal(doubled, 2 * array)
+    assert doubled.flags.c_contiguous and doubled.dtype == array.dtype and np.array_equal(doubled, 2 * array)
     assert post(as_npy(np.arange(2)), Accept="application/json") == (200, b"[0,2]")
     assert from_npy(post(4, Accept="application/x-npy")[1]) == 8
 

@@ -4,6 +4,7 @@ import concurrent.futures as cf
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import rhapsody as rh
-from support import as_npy, controller_of, from_npy, http, is_gone, until
+from support import as_npy, controller_of, from_npy, http, is_gone, need, until
 
 MIB = 1 << 20
 LARGE = MIB // 8
@@ -256,3 +257,71 @@ def test_a_task_that_used_the_store_does_not_replay():
             plain = s.submit(rh.Task(command=["true"]))
             assert (s.store.get("f", timeout=60), s.store.get("k", timeout=60)) == (1, b"v")
     assert plain.replayed and all("store" in future.why() for future in futures)
+
+
+def test_nor_does_one_whose_subprocess_did():
+    def read_in_a_fork(store):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return pool.apply(store.get, ["k"])
+
+    for value in "ab":
+        with rh.Session("run", cores=1) as s:
+            s.store.put("k", value)
+            assert s.submit(read_in_a_fork, s.store).result() == value
+
+
+def test_a_task_that_has_ended_holds_no_array():
+    def fail():
+        array = rh.context().store.get("a")
+        raise ValueError(array[0])
+
+    with rh.Session(cores=1, store_memory="1.5 MiB") as s:
+        for _ in range(2):
+            s.store.put("a", np.ones(LARGE))
+            assert isinstance(s.submit(fail).exception(), ValueError)
+            s.store.delete("a")
+
+
+def test_a_wait_for_a_subprocess_is_no_deadlock():
+    def wrapper():
+        put = 'sleep 5.5; curl -sS -H "Authorization: Bearer $RHAPSODY_TOKEN" -d done "$RHAPSODY_STORE_URL/k"'
+        with subprocess.Popen(put, shell=True):
+            return rh.context().store.get("k")
+
+    need("curl")
+    with rh.Session(cores=1) as s:
+        task = s.submit(wrapper)
+    assert task.result() == b"done"
+
+
+def test_a_wait_ends_with_the_jobs_time_so_that_its_task_can_save(script):
+    text = """
+        import os, signal, rhapsody as rh
+
+        def solver():
+            assert not rh.context().stopping
+            rh.context().store.put("up", 1)
+            try:
+                rh.context().store.get("advice")
+            except rh.TaskFailed as error:
+                open(error.reason, "w").close()
+
+        with rh.Session("run", cores=1) as s:
+            s.submit(solver)
+            s.store.get("up")
+            os.kill(os.getpid(), signal.SIGTERM)
+            s.store.get("never")
+    """
+    said = script(text, code=75).stderr
+    assert Path("walltime").exists() and "1 unfinished" in said and "raised" not in said
+
+
+def test_readers_do_not_share_a_type_whose_fields_can_be_renamed(s):
+    s.store.put("fields", np.zeros(2, "f8,i4"))
+    s.store.get("fields").dtype.names = ("p", "q")
+    assert s.store.get("fields").dtype.names == ("f0", "f1")
+
+
+def test_a_task_that_refers_to_the_session_is_told_what_to_use(s):
+    with pytest.raises(rh.SpecError, match=r"rh\.context\(\)"):
+        s.submit(lambda: s.store.get("k"))

@@ -47,7 +47,8 @@ static void ask(CURL *link, const char *method, const char *url, const double *i
     if (status >= 300) fail(url, reply);
     if (m) {
         size_t start = size < 10 ? 0 : 10 + (uint8_t)reply[8] + 256 * (uint8_t)reply[9];
-        if (!start || size != start + m * sizeof(double)) fail(url, "the reply is not as many doubles as expected");
+        if (!start || size != start + m * sizeof(double) || !strstr(reply + 10, "'<f8'"))
+            fail(url, "the reply is not as many doubles as expected");
         memcpy(out, reply + start, m * sizeof(double));
     }
     free(reply);

@@ -6,7 +6,7 @@ Stamp = tuple[int, int]
 """A file's size and its time in nanoseconds. For a folder, the size and a hash of all that is in it."""
 
 NO_TASK, SOME_FUNCTION, SCRIPT = 0, -1, -2
-"""Who uses a service or the store, in place of a task's id. The first is a replica, or a process that was forked."""
+"""Who uses a service or the store, in place of a task's id. The first is a replica."""
 
 REPLAYED = "is done: it was replayed from an earlier run"
 

@@ -14,7 +14,7 @@ INLINE_BYTES = 64 << 10
 MOST_KEY_BYTES = 1024
 
 Kind = Literal["bytes", "npy", "pickle"]
-Refused = Literal["full", "lost", "timeout", "deadlock"]
+Refused = Literal["full", "lost", "timeout", "deadlock", "walltime"]
 
 
 class Entry(Struct, array_like=True, gc=False):

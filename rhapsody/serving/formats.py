@@ -43,7 +43,9 @@ def dump_output(output: Any, asked: bytes = b"") -> bytes | Failure:
         if form == AS_NPY:
             import numpy as np
 
-            data = b"".join(npy.parts(np.asarray(output)))
+            if hasattr(output, "filled"):
+                raise TypeError("the format has no mask. Return filled()")
+            data = b"".join(npy.parts(np.asarray(output, order="C")))
         else:
             data = to_json(output) if form == AS_JSON else pickling.dumps(output)
     except Exception as error:

@@ -158,6 +158,9 @@ class Session(concurrent.futures.Executor):
         else:
             threading.Thread(target=self._shut_down, name="rhapsody shutdown").start()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Session stays in its script. In a task, rh.context() has submit, service and store")
+
     def __enter__(self) -> Self:
         return self
 

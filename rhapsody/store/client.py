@@ -4,6 +4,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from numbers import Real
 from typing import Any
@@ -67,9 +68,17 @@ class Store(Keyed):
                 raise SpecError(f"timeout takes seconds or None, not {timeout!r:.80}")
             timeout = None if timeout == inf else max(float(timeout), 0.0)
         task, rank = (SCRIPT, 0) if self._is_the_scripts else uses.begin_wait()
-        request = Get(0, key, timeout, task, rank, timeout is not None or (task > 0 and _has_other_threads()))
+        request = Get(0, key, timeout, task, rank, timed=timeout is not None)
         while True:
-            entry = self._exchange(key, _ask, request).entry
+            try:
+                entry = self._exchange(key, _ask, request).entry
+            except TaskFailed as error:
+                if error.reason == "walltime":
+                    uses.see_stopping()
+                if error.reason != "deadlock" or not _has_helpers():
+                    raise
+                request.timed = True
+                continue
             assert entry
             if (data := self._read(entry) if entry.data is None else entry.data) is not None:
                 return values.decode(entry.kind, data)
@@ -161,12 +170,19 @@ def _ask(connection: Connection, request: Request) -> Response | None:
 def _error(key: str, response: Response) -> Exception:
     if response.refusal == "deadlock":
         return TaskFailed(f"the wait for {key!r} in the store is a deadlock: {response.cause}", "deadlock")
+    if response.refusal == "walltime":
+        return TaskFailed(f"{key!r}: {response.cause}", "walltime")
     return (TimeoutError if response.refusal == "timeout" else RhapsodyError)(f"{key!r}: {response.cause}")
 
 
-def _has_other_threads() -> bool:
-    """One of them may put what this one waits for."""
-    return sum(not thread.name.startswith("rhapsody") for thread in threading.enumerate()) > 1
+def _has_helpers() -> bool:
+    """Another thread or a subprocess of the task may put what this one waits for."""
+    import psutil
+
+    threads = sum(not thread.name.startswith("rhapsody") for thread in threading.enumerate())
+    with suppress(psutil.NoSuchProcess):
+        return threads > 1 or any(child.status() != psutil.STATUS_ZOMBIE for child in psutil.Process().children())
+    return True
 
 
 def _reconnect(place: Place) -> Store:

@@ -29,7 +29,7 @@ from rhapsody.messages.store import (
 )
 from rhapsody.store.memory import SPARE_SECONDS, Full
 from rhapsody.store.ring import Ring
-from rhapsody.wire import addresses, sockets
+from rhapsody.wire import addresses, flags, sockets
 from rhapsody.wire.asker import Asker
 from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
@@ -78,6 +78,7 @@ class StoreDaemon:
         deadline = inf if request.timeout is None else time.monotonic() + request.timeout
         wait = self.place.node, next(self._waits)
         verdict: asyncio.Future[Reply | None] | None = None
+        was_stopping = False
         try:
             while True:
                 response = await self.ring.get(request.key, min(deadline - time.monotonic(), LONG_WAIT_SECONDS))
@@ -85,6 +86,9 @@ class StoreDaemon:
                     return response
                 if time.monotonic() >= deadline:
                     return Response(0, refusal="timeout", cause=f"nobody has put it within {request.timeout:g} s")
+                if was_stopping:
+                    return Response(0, refusal="walltime", cause="nobody has put it, and the run is out of time")
+                was_stopping = flags.is_up(self.place.scratch, flags.STOPPING)
                 if verdict is None:
                     verdict = self._controller.ask(
                         AwaitKey(0, wait, request.task, request.rank, request.key, request.timed)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MOST_UNANNOUNCED_BYTES = 256 << 20
 """Of a body without a Content-Length. Another may take all that the store has."""
 _PART_BYTES = 1 << 20
-_STATUSES = {"full": 507, "lost": 410, "timeout": 404, "deadlock": 404}
+_STATUSES = {"full": 507, "lost": 410, "timeout": 404, "deadlock": 404, "walltime": 503}
 _CONTENT_TYPES = {"npy": npy.CONTENT_TYPE, "bytes": "application/octet-stream"}
 
 
@@ -68,7 +68,9 @@ class Front:
             entry = _checked(get.key, await self._daemon.get(get)).entry
             assert entry
             if entry.kind == "pickle":
-                raise Refusal(406, f"{get.key!r} is a Python object. Only NumPy arrays and bytes can be read over HTTP")
+                raise Refusal(
+                    406, f"{get.key!r} is a Python object. For HTTP, put a NumPy array, as np.array(2.0), or bytes"
+                )
             if entry.data is not None:
                 return web.Response(body=entry.data, content_type=_CONTENT_TYPES[entry.kind])
             if (fd := open_locked(self._place.scratch, entry.segment)) is not None:

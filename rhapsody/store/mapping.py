@@ -1,6 +1,7 @@
 """A segment in a reader's memory. Python's own `mmap` would keep a descriptor open for each."""
 
 import ctypes
+import gc
 import mmap
 import os
 import weakref
@@ -18,6 +19,17 @@ class _Mapping:
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        _recent.add(self)
+
+
+_recent: weakref.WeakSet[_Mapping] = weakref.WeakSet()
+
+
+def free_cycles() -> None:
+    """At a task's end. An idle worker collects no garbage, and an array in it would keep the store full."""
+    if _recent:
+        gc.collect()
+        _recent.clear()
 
 
 def mapped(fd: int, size: int) -> memoryview:

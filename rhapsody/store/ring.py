@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.store import Entry, Look, Members, Read, Request, Response, Retire, Write
 from rhapsody.store.memory import Full, Memory, segment_path, write_at
-from rhapsody.store.shard import Shard
+from rhapsody.store.shard import LOST, Shard
 from rhapsody.wire import sockets
 from rhapsody.wire.asker import Asker
 from rhapsody.wire.background import spawn
@@ -75,6 +75,8 @@ class Ring:
             missed = entry
 
     async def answer(self, request: Request) -> Response:
+        if isinstance(request, Write | Look) and self.shard.entries.get(request.key) is LOST:
+            await self._recall(request.key)
         match request:
             case Write():
                 response = self.write(request)
@@ -115,6 +117,15 @@ class Ring:
     def sweep(self) -> None:
         self.memory.sweep()
         self._copies = {theirs: ours for theirs, ours in self._copies.items() if self.memory.has(ours)}
+
+    async def _recall(self, key: str) -> None:
+        """The daemon before us knew where the value is. If that is on another node, the next node's mark still does."""
+        home, *following = self.homes(key)
+        if home == self._place.node and following:
+            response = await self._ask_once(following[0], Look(0, key, 0, home))
+            mark = response.entry if response else None
+            if mark and mark.segment and mark.node != home and self.shard.entries.get(key) is LOST:
+                self.shard.write(key, mark)
 
     async def _mark(self, key: str) -> None:
         """Tells the next node how things are with the key now."""

@@ -1,12 +1,13 @@
 """A rare word from a worker to the controller, past its agent."""
 
+import os
 from contextlib import suppress
 
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Used
-from rhapsody.messages.evidence import NO_TASK
-from rhapsody.wire import sockets
+from rhapsody.messages.evidence import SOME_FUNCTION
+from rhapsody.wire import addresses, sockets, tokens
 from rhapsody.wire.connection import Connection
 
 _reported: set[tuple[str, str]] = set()
@@ -19,9 +20,10 @@ def tell_controller(place: Place, message: Message) -> None:
 
 
 def report_unseen_use(place: Place, service: str) -> None:
-    """By a process that is no task's own. It returns when the controller knows."""
+    """By a replica or a task's subprocess, as its token says. It returns when the controller knows."""
     if (place.scratch, service) not in _reported:
         with suppress(OSError), sockets.dial(place, place.head, sockets.CONTROLLER) as sock:
-            (controller := Connection(sock)).send(Used(0, NO_TASK, service))
+            holder = tokens.holder_of(addresses.read(place.scratch).secret, os.environ.get(tokens.VARIABLE, ""))
+            (controller := Connection(sock)).send(Used(0, SOME_FUNCTION if holder is None else holder, service))
             next(iter(controller), None)
         _reported.add((place.scratch, service))

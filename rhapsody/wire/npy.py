@@ -1,5 +1,6 @@
 """NumPy's `.npy` format, without a copy of the data. It never unpickles."""
 
+from copy import deepcopy
 from functools import lru_cache
 from io import BytesIO
 from math import prod
@@ -27,6 +28,7 @@ def view(buffer: Any) -> "np.ndarray[Any, Any]":
 
     data = memoryview(buffer)
     dtype, fortran, shape, offset = layout(data, len(data))
+    dtype = deepcopy(dtype) if dtype.names else dtype  # it is cached, and its fields can be renamed in place
     return np.frombuffer(data, dtype, prod(shape), offset).reshape(shape, order="F" if fortran else "C")
 
 
@@ -36,6 +38,8 @@ def layout(start: bytes | memoryview, size: int) -> "tuple[np.dtype[Any], bool, 
     offset = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
     if start[:6] != MAGIC or offset > min(size, LONGEST_HEADER):
         raise ValueError("it does not start with a header of the .npy format")
+    if start[6] > 2:
+        raise ValueError("its version of the .npy format is not 1 or 2. Give its fields names in ASCII")
     dtype, fortran, shape = _parsed(bytes(start[:offset]))
     if (expected := dtype.itemsize * prod(shape)) != size - offset:
         raise ValueError(f"its header announces {expected:,} bytes of data, and it has {size - offset:,}")

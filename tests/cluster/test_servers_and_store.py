@@ -30,6 +30,10 @@ def test_every_node_reads_the_latest_value_of_every_node(seen):
     assert seen["values"] == {node: [[3, 4, 5], [2, 2, 2], [3, 4, 5]] for node in NODES}
 
 
+def test_a_large_value_outlives_the_daemon_of_its_keys_home(seen):
+    assert seen["daemon_loss"] == list(range(12))
+
+
 def test_a_lost_node_takes_its_values_and_no_call_or_wait(seen):
     after = seen["node_loss"]
     assert after["own"] == [1, 1, "lost"] and set(after["spread"]) == {1, "lost"} and after["again"] == 5

@@ -31,7 +31,7 @@ class Dossiers:
         self._services, self._template_of, self._began = services, template_of, began
         self._views: dict[int, View] = {}
         self._used_by_functions: set[str] = set()
-        """Over HTTP, where function tasks share a token. So each that ends from now on may be the one."""
+        """Over HTTP or in a subprocess, where function tasks share a token. So any that ends later may be the one."""
         self._gathered: dict[int, Evidence] = {}
         """What a task's children, and its own requests over HTTP, have used."""
         self._parent_of: dict[int, tuple[int, bool]] = {}

@@ -45,7 +45,7 @@ class Services:
     def complaint(self, then: View) -> str:
         for name, was in then.items():
             if name == STORE:
-                return "it used the store, which ends with its run"
+                return "it may have used the store, which ends with its run"
             if not was or name not in self.now:
                 return f"it used the service {name!r}, which was not started before its submit"
             if not was.startswith(self._contents[name]):

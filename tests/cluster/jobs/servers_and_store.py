@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import rhapsody as rh
-from support import MOCK_SERVER, as_npy, cli, from_npy, http, save_results, started, until
+from support import MOCK_SERVER, as_npy, cli, from_npy, http, is_gone, save_results, started, until
 
 LARGE = 3_000_000
 
@@ -74,6 +74,23 @@ def values():
     return on_each_node(exchange)
 
 
+def daemon_loss():
+    """Of the node that is the home of some keys, whose values are on another."""
+
+    def kill_daemon():
+        if rh.context().node == "n02":
+            (daemon,) = [
+                one for one in psutil.process_iter(["cmdline"]) if "StoreDaemon" in "".join(one.info["cmdline"])
+            ]
+            daemon.kill()
+            until(lambda: is_gone(daemon.pid))
+
+    for number in range(12):
+        s.store.put(f"kept/{number}", np.full(10_000, number))
+    on_each_node(kill_daemon)
+    return [int(s.store.get(f"kept/{number}")[0]) for number in range(12)]
+
+
 def node_loss():
     def outcome(key):
         try:
@@ -106,4 +123,4 @@ with rh.Session("run") as s:
     nodes = [node.name for node in s.allocation.nodes]
     llm = s.start(rh.Service("llm", command=MOCK_SERVER, replicas=3, cores=0, routing="round_robin"))
     until(lambda: llm.replicas == 3)
-    save_results(urls, strangers, open_to_all, gang, values, node_loss)
+    save_results(urls, strangers, open_to_all, gang, values, daemon_loss, node_loss)
