@@ -206,11 +206,12 @@ def test_a_map_yields_what_came_before_its_inputs_raised(start):
 
 
 @pytest.mark.parametrize("more", [["--metrics"], []], ids=["with metrics", "without"])
-def test_a_healthy_server_that_makes_no_progress_is_replaced_while_the_other_serves(start, more):
+def test_a_healthy_server_that_makes_no_progress_is_replaced_while_the_other_serves(s, start, more):
     llm = start(*more, replicas=2, stall_timeout=1, routing="round_robin")
     frozen, other = pids_of(llm)
     futures = [llm.submit({"freeze": frozen}) for _ in range(6)]
     assert next(cf.as_completed(futures)).result()["pid"] == other
+    until(lambda: http(llm.url + "/health", s.token) and all(future.done() for future in futures))
     assert frozen not in {future.result()["pid"] for future in futures}
     until(lambda: is_gone(frozen) and llm.replicas == 2)
     assert not is_gone(other)

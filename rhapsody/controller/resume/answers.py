@@ -1,4 +1,4 @@
-"""Records what services have answered the script, and finds it again in a later run."""
+"""Records what services have answered the script or a map, and finds it again in a later run."""
 
 from collections.abc import Iterator
 

@@ -18,6 +18,8 @@ _LOOK_SECONDS = 0.5
 _LOOKS_PER_HEALTH_CHECK = 10
 _PROBE_SECONDS = 5.0
 _NO_SUCH_PATH = 404, 405, 501
+_ABOUT_ITSELF = "/health", "/metrics", "/v1/models"
+"""A server that is stuck answers these all the same."""
 _USUAL_AT_ONCE = 4
 """What we take a server to work on, if neither it nor its service says."""
 _GRACE_WHILE_COMPUTING = 10
@@ -57,7 +59,8 @@ class Door:
             async with send(self._base, outgoing, self._key, self._guard.server.call_timeout) as upstream:
                 if upstream.response.status >= 500 and not await self._is_healthy() and self._is_sick:
                     raise NoAnswer(was_reached=True)
-                upstream.on_progress = self._move
+                if self.in_hand == 1 or outgoing.target not in (self._guard.server.ready, *_ABOUT_ITSELF):
+                    upstream.on_progress = self._move
                 self._replies.add(upstream)
                 yield upstream
         finally:
@@ -76,9 +79,7 @@ class Door:
         while not await self._is_healthy():
             if self._status in (401, 403, *_NO_SUCH_PATH) and not is_told:
                 is_told, path = True, self._guard.server.ready or "/health"
-                self._runner.send(
-                    Notice(f"service {self.service!r} answers {self._status} at {path}, so it is not ready")
-                )
+                self._runner.send(Notice(f"service {self.service!r} is not ready: {path} gives {self._status}"))
             await asyncio.sleep(_READY_POLL_SECONDS)
         if address := await asyncio.to_thread(vitals.open_address, self._guard.rank.pid, self._guard.port):
             cause = f"listens on {address}, where others can reach it without the run's token. Give it {{host}}"
@@ -111,13 +112,12 @@ class Door:
             now, looks = time.monotonic(), looks + 1
             unread = sum(reply.waits_for_caller for reply in self._replies)
             is_needed = max(self.in_hand, self._metrics.running if self._metrics else 0) > unread
+            is_silent = not unread and now - self._was_healthy > min(limit, 2 * _PROBE_SECONDS)
             # Not more than one look's worth, since this process too may have been stopped.
             passed = min(now - looked, _LOOK_SECONDS + 2 * _PROBE_SECONDS)
             if self._moved >= looked:
                 stalled, self._was_healthy = 0.0, now
-            elif (
-                is_needed or self._is_sick or (not unread and now - self._was_healthy > min(limit, 2 * _PROBE_SECONDS))
-            ):
+            elif is_needed or self._is_sick or is_silent:
                 is_at_work = self._metrics is None and await asyncio.to_thread(effort.is_computing)
                 stalled += passed / _GRACE_WHILE_COMPUTING if is_at_work else passed
             elif stalled:
