@@ -1,5 +1,6 @@
 """The examples that serve and couple, as a user runs them."""
 
+import json
 import re
 import subprocess
 import sys
@@ -35,3 +36,21 @@ def test_batch_inference_on_a_real_model_reuses_prefixes_and_resumes(monkeypatch
     logs = cli("logs", "run", "llm").stdout.count("total time")
     assert logs == 12 and run("llm/batch.py", LLM).splitlines() == [*answers, summary]
     assert cli("logs", "run", "llm").stdout.count("total time") <= logs
+
+
+@pytest.mark.soak
+def test_the_manuals_examples_with_llama_cpp(script, monkeypatch):
+    def example(page, language):
+        blocks = re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())
+        return next(block for block in blocks if "llama-server" in block)
+
+    need_llm()
+    need_two_cores()
+    monkeypatch.setenv("PATH", str(LLM / "bin"), prepend=":")
+    Path("smol.gguf").symlink_to(LLM / "smol.gguf")
+    assert script(example("servers.md", "py")).stdout.lower().count("copper") >= 2
+    Path("flow.yaml").write_text(example("workflows.md", "yaml"))
+    Path("prompts.jsonl").symlink_to(ROOT / "examples/llm/prompts.jsonl")
+    cli("run", "flow.yaml")
+    lines = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
+    assert [line["line"] for line in lines if line["output"]["choices"][0]["message"]["content"]] == [1, 2, 3]
