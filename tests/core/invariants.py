@@ -211,7 +211,7 @@ class Witness:
             id_: out for id_, (_, out) in self.leases.items()
         }
         assert all(lane.tasks for lane in lanes)
-        for id_ in waiting + queued:
+        for id_ in () if core.walltime.stop else waiting + queued:  # after the stop, they wait for the next run
             demand = [known[member].template.shape for member in known[id_].group or [id_]]
             assert known[id_].template.pool or core.scheduler.capacity.place(*demand), "it can never get that"
         for id_ in waiting:

@@ -333,7 +333,9 @@ class Cluster:
         for _ in range(10_000):
             self.tick(0.001)
             self.settle()
-            if not self.workers:
+            if not self.workers and self.unfinished() and self.core.extras.all:
+                self._calm_down()
+            elif not self.workers:
                 return
             for task, worker in self.running().items():
                 if any(self.tasks[other].parent == (task, worker.pending[0].number) for other in self.unfinished()):
@@ -345,6 +347,12 @@ class Cluster:
                 elif task not in self.reclaiming():
                     self.end(worker, [None] * len(worker.pending))
         raise AssertionError(f"it hangs: { {task: self.why(task) for task in self.unfinished()} }")
+
+    def _calm_down(self):
+        """Extra replicas keep lower tasks out for as long as calls come, so the calls end."""
+        for service in self.routes:
+            self.report_load(service, 0, 0)
+        self.tick(10)
 
     def unfinished(self):
         return [id_ for id_, task in self.tasks.items() if task.template and not task.outcome]
