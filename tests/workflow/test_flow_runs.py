@@ -136,15 +136,15 @@ def test_only_what_has_changed_runs_again():
             "flow.yaml": """
                 tasks:
                   md:
-                    shell: echo md {T} >> {log}; echo {T} > out
-                    for_each: {T: [1, 2], log: [LOG]}
+                    shell: echo md {T} >> {folder}/log; echo {T} > out
+                    for_each: {T: [1, 2], folder: [FOLDER]}
                     sandbox: true
                   each: {shell: "echo each $(cat {md.workdir}/out) >> log", after_each: md}
                   all: {shell: "test -s {md.table} && echo all >> log", after: md}
                   fit: {function: "analysis:fit", for_each: {n: [1]}}
                   script: {command: "bash script.sh {n}", for_each: {n: [1]}}
                   read: {shell: cat input >> log, inputs: [input]}
-            """.replace("LOG", str(Path("log").absolute())),
+            """.replace("FOLDER", str(Path.cwd())),
             "analysis.py": """
                 def word():
                     return "fit"
