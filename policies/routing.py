@@ -38,11 +38,8 @@ class LeastLoaded:
         self._since_decay = 0
 
     def choose(self, loads: Mapping[int, int], prompt: bytes, behind: int) -> int:
-        return self._counted(self._least(loads, loads))
-
-    def _least(self, replicas: Iterable[int], loads: Mapping[int, int]) -> int:
         recent = self._recent
-        return min(replicas, key=lambda replica: (loads[replica], recent[replica]))
+        return self._counted(min(loads, key=lambda replica: (loads[replica], recent[replica])))
 
     def _counted(self, chosen: int) -> int:
         """Age is counted in calls and not in seconds, so that slow calls spread as quick ones do."""

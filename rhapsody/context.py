@@ -110,20 +110,24 @@ class Context:
             flags.remove(self._place.scratch, f"{flags.HEEDS}{self._task}")
 
 
+def _current() -> Context | None:
+    return Context.of_thread.get() or Context.current
+
+
 def _note_fork() -> None:
-    if current := Context.of_thread.get() or Context.current:
+    if current := _current():
         current._forked = True
 
 
 def _note_forking() -> None:
-    if current := Context.of_thread.get() or Context.current:
+    if current := _current():
         current._has_forks = True
 
 
 def _evidence_of_task() -> "Evidence | None":
     from rhapsody.messages.evidence import Evidence
 
-    current = Context.of_thread.get() or Context.current
+    current = _current()
     if current is None or current._forked or not current._key:
         return None
     evidence: Evidence = vars(current).get("_evidence") or vars(current).setdefault("_evidence", Evidence())
@@ -131,7 +135,7 @@ def _evidence_of_task() -> "Evidence | None":
 
 
 def _begin_wait() -> tuple[int, int]:
-    current = Context.of_thread.get() or Context.current
+    current = _current()
     if current is None or current._forked:
         return 0, 0
     if current._parent:
@@ -140,7 +144,7 @@ def _begin_wait() -> tuple[int, int]:
 
 
 def _see_stopping() -> bool:
-    current = Context.of_thread.get() or Context.current
+    current = _current()
     return current is not None and current.stopping
 
 
@@ -150,6 +154,6 @@ os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
 
 def context() -> Context:
     """Describes the function task, or the replica, that calls it."""
-    if (current := Context.of_thread.get() or Context.current) is None:
+    if (current := _current()) is None:
         raise RhapsodyError("rh.context() works only inside a function task or a model")
     return current

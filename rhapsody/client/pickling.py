@@ -114,11 +114,15 @@ def dump_parts(value: object, futures: list[Future[Any]] | None = None, new_lock
     return with_room(_dump, value, futures, new_locks)
 
 
-def _dump(value: object, futures: list[Future[Any]] | None, new_locks: bool) -> Parts:
+def _dump(
+    value: object, futures: list[Future[Any]] | None, new_locks: bool, buffers: list[pickle.PickleBuffer] | None = None
+) -> Parts:
     if futures:
         futures.clear()  # of a try that ran out of stack
+    if buffers:
+        buffers.clear()  # likewise
     parts = Parts()
-    pickler = _Pickler(parts, 5)
+    pickler = _Pickler(parts, 5, None if buffers is None else buffers.append)
     pickler.futures, pickler.new_locks = futures, new_locks
     pickle.Pickler.dump(pickler, value)  # cloudpickle's would disguise a RecursionError
     return parts
@@ -126,13 +130,7 @@ def _dump(value: object, futures: list[Future[Any]] | None, new_locks: bool) -> 
 
 def dumps_beside(value: object, buffers: list[pickle.PickleBuffer]) -> bytes:
     """The memory of arrays is added to `buffers`, and stays out of the pickle."""
-
-    def dump() -> bytes:
-        buffers.clear()  # of a try that ran out of stack
-        pickle.Pickler.dump(_Pickler(parts := Parts(), 5, buffers.append), value)
-        return parts.joined()
-
-    return pickle.dumps(value, 5) if type(value) in ATOMS else with_room(dump)
+    return pickle.dumps(value, 5) if type(value) in ATOMS else with_room(_dump, value, None, False, buffers).joined()
 
 
 def dump_blob(value: object, run_dir: str, node: str, inline: int = INLINE_LIMIT) -> Blob:

@@ -32,6 +32,10 @@ def describe_all(demand: Demand) -> str:
     return " plus ".join(describe(shape) if many == 1 else f"{many} times {describe(shape)}" for shape, many in alike)
 
 
+def takes_something(shape: Shape) -> bool:
+    return bool(shape.cores or shape.gpu_units or shape.memory)
+
+
 class Capacity:
     def __init__(self, nodes: Iterable[NodeInfo]) -> None:
         self._ledger = Ledger(nodes)
@@ -50,7 +54,7 @@ class Capacity:
         else:
             return None
         self._placements, self._group_placements, self._fitting = {}, {}, set()
-        if shape.cores or shape.gpu_units or shape.memory:
+        if takes_something(shape):
             self._services[service] = None
         return grant
 

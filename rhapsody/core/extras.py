@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from rhapsody.core.capacity import Capacity
+from rhapsody.core.capacity import Capacity, takes_something
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.queues import Queues
 from rhapsody.core.services import Replica, ServiceState
@@ -69,7 +69,7 @@ class Extras:
 
     def make_way(self, capacity: Capacity, now: float) -> Iterator[Message]:
         """At a tick, for what waited at the last one too. What a replica would give up is tried out in the ledger."""
-        extras = [replica for replica in self.all if _takes_something(replica.shape)]
+        extras = [replica for replica in self.all if takes_something(replica.shape)]
         waited, self._waited = self._waited, set(self._ready.lanes) if extras else ()
         if not extras:
             return
@@ -136,7 +136,7 @@ class Extras:
 
     def _contend(self, demand: Demand, shape: Shape) -> bool:
         """Not if the tasks lack only what the replica does not take, as a GPU."""
-        if not _takes_something(shape):
+        if not takes_something(shape):
             return False
         ledger = self._ledger
         untaken = {field: 0 for field in ("cores", "gpu_units", "memory") if not getattr(shape, field)}
@@ -155,10 +155,6 @@ class Extras:
 
 def _lacks(service: ServiceState) -> bool:
     return len(service.extras) < service.target - service.wanted
-
-
-def _takes_something(shape: Shape) -> bool:
-    return bool(shape.cores or shape.gpu_units or shape.memory)
 
 
 def _holdings(replicas: list[Replica]) -> list[tuple[Shape, Grant]]:

@@ -106,7 +106,7 @@ class Caller:
         self.is_the_scripts = session is not None
         self._session = session
         self.replay = Replay(place, session.link) if session else None
-        self._open: defaultdict[str, dict[int, None]] = defaultdict(dict)
+        self._open: defaultdict[str, set[int]] = defaultdict(set)
         self._large: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._control = session.link if session else None
         self._gateway: Link | None = None
@@ -233,7 +233,8 @@ class Caller:
             recipient, calls = futures[0].recipient, []
             opened = self._open[recipient.target[0]]
             for future in futures:
-                future.sent, opened[future.id] = True, None
+                future.sent = True
+                opened.add(future.id)
                 calls.append((future.id, future.input, future.prompt))
                 if len(future.input) > _LARGE_BYTES:
                     self._large[future.service][future.id] = len(future.input)
@@ -297,7 +298,7 @@ class Caller:
             self._large[service].pop(future.id, None)
         future.input = future.prompt = b""
         future.ticket = None
-        self._open[service].pop(future.id, None)
+        self._open[service].discard(future.id)
         self._ended += self.pending.pop(future.id, None) is not None
 
 

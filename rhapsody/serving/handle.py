@@ -1,13 +1,10 @@
 """The handle through which scripts, tasks and ranks use a service."""
 
 import concurrent.futures
-import os
 import time
 from collections.abc import Iterable, Iterator
 from operator import index
 from typing import Any
-
-from msgspec.structs import replace
 
 from rhapsody import plugins
 from rhapsody.client import content, failures, pickling, uses
@@ -22,7 +19,7 @@ from rhapsody.messages.values import Failure
 from rhapsody.serving.caller import Caller, Recipient, Target, fill
 from rhapsody.serving.mapping import Mapping
 from rhapsody.serving.replica import DRAIN_SECONDS
-from rhapsody.wire import addresses
+from rhapsody.wire import addresses, sockets
 from rhapsody.wire.aside import report_unseen_use
 
 _LEAST_WINDOW, _MOST_WINDOW = 512, 65_536
@@ -202,5 +199,4 @@ class ServiceHandle(Keyed):
 
 def _reconnect(place: Place, target: Target, key: bytes, is_pool: bool = False) -> ServiceHandle:
     uses.note(target[0])
-    here = replace(place, node=os.environ.get("RHAPSODY_NODE", place.head))
-    return ServiceHandle(Caller.of(here), target, key, is_pool)
+    return ServiceHandle(Caller.of(sockets.seen_from_here(place)), target, key, is_pool)

@@ -95,8 +95,7 @@ class Service(Resources, Environment):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [kind for kind in ("model", "command", "runtime") if getattr(self, kind) is not None]
-        if not kinds:
+        if self.model is None and self.command is None and self.runtime is None:
             raise ValueError("model or command is required, unless runtime='dask' or runtime='ray' makes this a pool")
         if self.runtime:
             self._refuse(

@@ -186,4 +186,4 @@ def _has_helpers() -> bool:
 
 
 def _reconnect(place: Place) -> Store:
-    return Store(replace(place, node=os.environ.get("RHAPSODY_NODE", place.head)))
+    return Store(sockets.seen_from_here(place))

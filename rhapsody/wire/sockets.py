@@ -4,6 +4,8 @@ import os
 import socket
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Dial
 from rhapsody.wire.frames import frame
@@ -15,6 +17,11 @@ RANKS = "ranks"
 RAY = "ray"
 RELAY = "relay"
 STORE = "store"
+
+
+def seen_from_here(place: Place) -> Place:
+    """For a handle or a store that has come from another process, perhaps on another node."""
+    return replace(place, node=os.environ.get("RHAPSODY_NODE", place.head))
 
 
 def replica_socket(replica: int) -> str:

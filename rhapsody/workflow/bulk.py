@@ -25,21 +25,21 @@ def read_lines(file: str) -> Iterator[tuple[int, Any]]:
         with open(file, encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if not line.isspace():
-                    yield number, _value(line, f"{file}:{number}")
+                    yield number, _value(line, file, number)
     except UnicodeDecodeError:
         raise SpecError(f"{file} is not UTF-8 text. Save it as UTF-8, and not compressed") from None
     except OSError as error:
         raise SpecError(f"cannot read {file}: {error.strerror}") from None
 
 
-def _value(line: str, where: str) -> Any:
+def _value(line: str, file: str, number: int) -> Any:
     try:
         return json.decode(line)
     except (DecodeError, ValueError, RecursionError) as error:
         fix = "Give each input a line of its own, with no comma behind it, and put text in double quotes"
         if "NaN" in line or "Infinity" in line:
             fix = "JSON has no NaN or Infinity. Write null"
-        raise SpecError(f"{where}: {line.strip()!r:.60} is not one value: {error}. {fix}") from None
+        raise SpecError(f"{file}:{number}: {line.strip()!r:.60} is not one value: {error}. {fix}") from None
 
 
 def map_file(service: str, source: str, target: str, return_exceptions: bool, window: int | None, records: bool) -> str:

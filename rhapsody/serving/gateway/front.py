@@ -43,7 +43,7 @@ class Front:
         user = value.get("user") if isinstance(value, dict) else None
         caller = holder, request.remote, user if isinstance(user, str) else None
         waiter: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        call = Call(caller, 0, b"", prompt_of(value), waiter)
+        call = Call(caller, 0, b"", prompt_of(value) if dispatcher.routing.reads_prompts else b"", waiter)
         if dispatcher.routes.server:
             call.request = Outgoing.of(request, body), Downstream(request)
         else:

@@ -114,9 +114,11 @@ class Gateway:
             await asyncio.sleep(REPORT_SECONDS)
             for name, service in self._services.items():
                 routes = service.routes
+                if routes.most <= routes.least:
+                    continue
                 inside = sum(door.queued_inside for door in self._doors.values() if door.service == name)
                 load = Load(self._place.node, name, routes.generation, service.running, service.queued(), inside)
-                if routes.most > routes.least and load != told.get(name):
+                if load != told.get(name):
                     self._controller.send(load)
                     told[name] = load
 
