@@ -3,5 +3,6 @@
 from rhapsody.policies.autoscale import Autoscale
 from rhapsody.policies.backfill import Backfill
 from rhapsody.policies.fair_share import FairShare
+from rhapsody.policies.watchdog import Watchdog
 
-__all__ = ["Autoscale", "Backfill", "FairShare"]
+__all__ = ["Autoscale", "Backfill", "FairShare", "Watchdog"]

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from math import ceil, inf
 
-from rhapsody.errors import SpecError
 from rhapsody.messages.plugins import ServiceView
-from rhapsody.specs.units import parse_duration
+from rhapsody.policies.settings import seconds_of
 
 _HEADROOM = 1.25
 _MOST_PATIENCE = 16
@@ -31,7 +30,7 @@ class Autoscale:
     kind = "scale"
 
     def __init__(self, up: float | str = 1.0, down: float | str = 15.0) -> None:
-        self.up, self.down = _seconds("up", up), _seconds("down", down)
+        self.up, self.down = seconds_of("Autoscale: up", up), seconds_of("Autoscale: down", down)
         self._memories: dict[int, _Memory] = {}
 
     def replicas(self, view: ServiceView) -> int:
@@ -69,13 +68,3 @@ class Autoscale:
         memory.capacity = max(view.running / view.ready, 1.0)
         memory.queued_since, memory.calm_since, memory.peak = None, view.now, 0
         return max(view.target, view.ready + min(ceil(view.queued / memory.capacity), view.ready))
-
-
-def _seconds(name: str, value: float | str) -> float:
-    try:
-        seconds = parse_duration(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise SpecError(f"Autoscale: {name}: {error}") from None
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < inf:
-        raise SpecError(f"Autoscale: {name} takes seconds, not {value!r:.80}")
-    return seconds

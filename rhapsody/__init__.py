@@ -16,6 +16,7 @@ __all__ = [
     "Service",
     "ServiceUnavailable",
     "Session",
+    "Shard",
     "SpecError",
     "Task",
     "TaskFailed",
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from rhapsody.checkpoint.shard import Shard
     from rhapsody.client.completed import Completed
     from rhapsody.session.session import Session
     from rhapsody.specs.resources import Environment, Resources
@@ -39,6 +41,7 @@ else:
         "Restart": "specs.restart",
         "Service": "specs.service",
         "Session": "session.session",
+        "Shard": "checkpoint.shard",
         "Task": "specs.task",
         "task": "specs.task",
     }

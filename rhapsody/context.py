@@ -11,7 +11,9 @@ from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.wire import flags
 
 if TYPE_CHECKING:
+    from rhapsody.checkpoint.client import Checkpoint
     from rhapsody.children.parent import Parent
+    from rhapsody.client.pulse import PulseWriter
     from rhapsody.messages.allocation import Place
     from rhapsody.messages.evidence import Evidence
     from rhapsody.serving.handle import ServiceHandle
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from rhapsody.store.client import Store
     from rhapsody.submitting.task_future import TaskFuture
 
-_becoming_parent = threading.Lock()
+_changing = threading.Lock()
 
 
 class Context:
@@ -34,6 +36,10 @@ class Context:
     _evidence: "Evidence | None" = None
     _pin: Callable[[list[int]], None] | None = None
     _parent: "Parent | None" = None
+    _checkpoint: "Checkpoint | None" = None
+    _pulse: "PulseWriter | None" = None
+    _sighted: "Evidence | None" = None
+    """The files that the first rank has found at its start."""
     _forked = _ended = _has_forks = _heeds = _saw_stopping = False
 
     def __init__(self, place: "Place", attempt: int, rank: int = 0, size: int = 1, comm: Any = None) -> None:
@@ -63,6 +69,25 @@ class Context:
                 flags.put(self._place.scratch, f"{flags.SEEN}{self._task}")
         return self._saw_stopping
 
+    def heartbeat(self, progress: object = None) -> None:
+        """Tells the run's `Watchdog`, if it has one, that this rank gets on. `progress` is a step's number, say."""
+        if self._place.pulse_seconds and (pulse := self._pulse or self._open_pulse()):
+            pulse.beat(progress)
+
+    @property
+    def checkpoint(self) -> "Checkpoint":
+        """Where this task saves its state, and finds it again in a later attempt or run."""
+        if not self._task:
+            raise RhapsodyError("only a function task has a checkpoint, and a model has none, nor Dask's own tasks")
+        if self._checkpoint is None:
+            from rhapsody.checkpoint.client import Checkpoint
+
+            with _changing:
+                if self._checkpoint is None:
+                    who = self._task, self.attempt, self.rank
+                    self._checkpoint = Checkpoint(self._place, who, self._sighted, self._sign)
+        return self._checkpoint
+
     def service(self, name: str) -> "ServiceHandle":
         """The handle of the service that has this name."""
         from rhapsody.serving.caller import Caller
@@ -89,7 +114,7 @@ class Context:
         if self._parent is None:
             from rhapsody.children.parent import Parent
 
-            with _becoming_parent:
+            with _changing:
                 if self._ended:
                     raise RhapsodyError(f"task {self._task} has ended, so it cannot submit child tasks")
                 if self._parent is None:
@@ -99,12 +124,34 @@ class Context:
     def _begin(self, task: int, pin: Callable[[list[int]], None] | None) -> None:
         """`pin` moves a task that has cores of its own to those that it gets back."""
         self._task, self._pin = task, pin
+        # A rank may hang before its first heartbeat, and so may a retry.
+        if self._place.pulse_seconds and (self.size > 1 or self.attempt > 1):
+            self._open_pulse()
+
+    def _open_pulse(self) -> "PulseWriter | None":
+        from rhapsody.client.pulse import PulseWriter
+
+        with _changing:
+            if self._pulse is None and self._task and not (self._ended or self._forked):
+                self._pulse = PulseWriter(self._place.scratch, self._task, self.attempt, self.rank)
+                self._pulse.offer_stack()
+                if self.size > 1:
+                    self._pulse.sample_waits()
+        return self._pulse
+
+    def _sign(self) -> None:
+        if self._place.pulse_seconds and (pulse := self._pulse or self._open_pulse()):
+            pulse.sign()
 
     def _end(self) -> None:
-        with _becoming_parent:
+        with _changing:
             self._ended = True
         if self._parent:
             self._parent.close()
+        if self._checkpoint:
+            self._checkpoint._close()
+        if self._pulse:
+            self._pulse.close()
         if self._heeds or self._has_forks:
             self._saw_stopping |= flags.is_up(self._place.scratch, f"{flags.SEEN}{self._task}")
             flags.remove(self._place.scratch, f"{flags.HEEDS}{self._task}")

@@ -12,7 +12,7 @@ class SpecError(RhapsodyError, ValueError):
 class TaskFailed(RhapsodyError):
     """A task ended without a result or an exception of its own.
 
-    `reason` is one of `exit`, `signal`, `timeout`, `launch`, `serialization`, `output`, `node_lost`,
+    `reason` is one of `exit`, `signal`, `timeout`, `launch`, `serialization`, `output`, `node_lost`, `hang`,
     `deadlock`, `walltime` and `shutdown`. `returncode` is the exit code, or minus the signal's number,
     where there is one.
     """

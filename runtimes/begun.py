@@ -8,14 +8,13 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, msgpack
 
-from rhapsody.client import stamps
 from rhapsody.client.digest import atoms_as_bytes, hash_bytes
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Notice
 from rhapsody.messages.evidence import Lineage
 from rhapsody.messages.tasks import Attempt, Template
+from rhapsody.node.changes import what_changed
 from rhapsody.node.restart_files import newest_match
-from rhapsody.node.search_path import locate
 from rhapsody.runtimes.witness import Sighting
 from rhapsody.wire.aside import tell_controller
 
@@ -85,15 +84,9 @@ class Begun:
             return None
         if note.basis != lineage.basis:
             return "a task on which it depends has run again" * lineage.dependency_ran
-        evidence = note.sighting.evidence
-        for name, program in evidence.programs.items():
-            if locate(name, self._template, self._place) != program:
-                return f"{stamps.shown(name)} is no longer {stamps.shown(program)}"
-        for path, stamp in evidence.files.items():
-            if complaint := stamps.complaint(path, stamp, stamps.stamp(path)):
-                may_be_own = path in note.sighting.named or path in note.sighting.mentioned
-                return complaint + ". If the task itself writes it, list it in outputs" * may_be_own
-        return None
+        path, change = what_changed(note.sighting.evidence, self._template, self._place)
+        may_be_own = path in note.sighting.named or path in note.sighting.mentioned
+        return change + ". If the task itself writes it, list it in outputs" * may_be_own or None
 
     def _say(self, text: str | None) -> None:
         """Hours of work may be lost with the restart files."""

@@ -136,6 +136,8 @@ class Executor:
         if function is None:
             return self._run_command(run, attempt, args)
         here = context()
+        if watch and watch.sighting:
+            here._sighted = watch.sighting.evidence
         here._begin(attempt.task, None if run.template.pool else enforce.pin)
         try:
             value = awaited(function(*args, **kwargs))

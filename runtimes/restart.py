@@ -11,20 +11,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rhapsody.client.pulse import PulseWriter
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.tasks import Attempt, RestartPlan, Run
 from rhapsody.messages.values import STOPPED, Exited, Failure, timed_out
 from rhapsody.node.programs import signal_programs
-from rhapsody.node.restart_files import newest_match
+from rhapsody.node.restart_files import newest_match, progress_size
 from rhapsody.runtimes.commands import run_command
 from rhapsody.runtimes.mpi import rank
 from rhapsody.wire import flags
+from rhapsody.wire.pulses import OF_THE_FILE
 
 _LOOK_SECONDS = 0.05
 
 
 def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: Place) -> Exited | Failure:
-    template, plan, folder = run.template, run.template.restart, os.getcwd()
+    plan, folder = run.template.restart, os.getcwd()
     assert plan
     if flags.is_up(place.scratch, flags.STOPPING):
         return STOPPED
@@ -32,11 +34,51 @@ def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: P
         Path(plan.stop_file).unlink(missing_ok=True)
     if match := newest_match(plan, folder, attempt.since):
         args = [*args, *(word.replace("{file}", match) for word in plan.args)]
+    if not (plan.progress and place.pulse_seconds):
+        return _run_until_told(run, attempt, args, place)
+    with _following_progress(run, attempt, folder, place):
+        return _run_until_told(_for_ranks(run, rank.WATCHED, f"{attempt.task}.{attempt.number}"), attempt, args, place)
+
+
+def _for_ranks(run: Run, variable: str, value: str) -> Run:
+    template = run.template
+    return (
+        replace(run, template=replace(template, env=(*template.env, (variable, value))))
+        if template.shape.ranks
+        else run
+    )
+
+
+@contextmanager
+def _following_progress(run: Run, attempt: Attempt, folder: str, place: Place) -> Iterator[None]:
+    def follow(size: int) -> None:
+        while not ended.wait(place.pulse_seconds / 2):
+            before, size = size, progress_size(plan, folder) if plan else 0
+            if size != before:
+                pulse.sign()
+
+    plan, ended = run.template.restart, threading.Event()
+    assert plan
+    pulse = PulseWriter(place.scratch, attempt.task, attempt.number, OF_THE_FILE if run.template.shape.ranks else 0)
+    pulse.sign()
+    follower = threading.Thread(
+        target=follow, args=[progress_size(plan, folder)], name="rhapsody progress", daemon=True
+    )
+    follower.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        follower.join()
+        pulse.close()
+
+
+def _run_until_told(run: Run, attempt: Attempt, args: Sequence[object], place: Place) -> Exited | Failure:
+    template, plan, folder = run.template, run.template.restart, os.getcwd()
+    assert plan
     if not plan.can_be_told:
         return run_command(run, attempt, args, place)
-    if template.shape.ranks:
-        order = (rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
-        run = replace(run, template=replace(template, env=(*template.env, order)))
+    run = _for_ranks(run, rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
     stopper = _Stopper(run, plan, folder, place)
     stopper.start()
     try:

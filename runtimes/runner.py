@@ -241,6 +241,7 @@ def _explained(failure: Failure, stdout: bytes, stderr: bytes) -> Failure:
         # A launcher's own exit code is often that of a rank that it killed.
         where, cause = found
         failure = failures.ended(cause, where) if isinstance(cause, int) else Failure("launch", f"{cause} {where}")
+        failure.node = where.partition(")")[0].rpartition(" ")[2]
     parts = [
         ("The end of stdout:", segments.last_lines(stdout, 5)),
         ("The end of stderr:", segments.last_lines(stderr)),

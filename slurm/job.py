@@ -63,7 +63,7 @@ def read_job(env: Mapping[str, str]) -> Job | None:
 
 def ask_gpus(job: Job) -> dict[str, int]:
     """The job's variables describe its first node's GPUs alone, so this asks Slurm's controller, once."""
-    shown = _ask(job.id, ["scontrol", "--details", "show", "job", job.id])
+    shown = ask(job.id, ["scontrol", "--details", "show", "job", job.id])
     return dict.fromkeys(job.cpus, 0) | parse_gpus(shown, job.id)
 
 
@@ -95,10 +95,10 @@ def has_ended(job: str) -> bool:
 def _squeue(job: str, fields: str) -> str:
     # A user's defaults for squeue could filter the job out.
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    return _ask(job, ["squeue", "-h", "-t", "all", "-j", job, "-o", fields], env | {"SLURM_TIME_FORMAT": "%s"})
+    return ask(job, ["squeue", "-h", "-t", "all", "-j", job, "-o", fields], env | {"SLURM_TIME_FORMAT": "%s"})
 
 
-def _ask(job: str, command: list[str], env: Mapping[str, str] | None = None) -> str:
+def ask(job: str, command: list[str], env: Mapping[str, str] | None = None) -> str:
     try:
         shown = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=120)
     except (OSError, subprocess.TimeoutExpired) as error:

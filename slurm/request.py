@@ -18,7 +18,7 @@ def job_options(profile: Profile, name: str, nodes: int, minutes: int, wishes: l
         Option("nodes", str(nodes)),
         Option("time", format_minutes(minutes)),
         *([Option("gpus-per-node", str(profile.gpus))] if profile.gpus else []),
-        *([Option("no-kill")] if nodes > 1 else []),
+        *([Option("no-kill"), Option("open-mode", "append")] if nodes > 1 else []),
     ]
     options = _overlay(_overlay(usual, profile.options), wishes)
     chosen = {option.name: option.value or "" for option in options}

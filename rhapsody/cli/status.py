@@ -42,6 +42,8 @@ def _status(history: History, counts: Counts) -> dict[str, Any]:
             for node in history.started.nodes
         ],
         "lost_nodes": {lost.node: lost.cause for lost in history.lost},
+        "quarantined_nodes": progress.quarantined if progress else {},
+        "stragglers": progress.stragglers if progress else [],
         "cores_held": progress.cores_held if progress and live else 0,
         "core_seconds": progress.core_seconds if progress else 0.0,
         "waiting_for": progress.waiting if progress and live else "",
@@ -70,6 +72,8 @@ def _lines(status: dict[str, Any], history: History) -> list[str]:
         replicas = f", {service['ready']} of {service['wanted']} replicas" if service["wanted"] else ""
         lines.append(f"service {name!r} {service['cause'] or 'is ' + service['state']}{replicas}")
     lines += [f"lost node {node}: {cause}" for node, cause in status["lost_nodes"].items()]
+    lines += [f"quarantined node {node}: {cause}" for node, cause in status["quarantined_nodes"].items()]
+    lines += status["stragglers"]
     lines += filter(None, [status["waiting_for"]])
     lines += [f"task {task['id']} {task['name']!r} {task['message']}" for task in status["failures"]]
     return lines

@@ -24,5 +24,9 @@ class Keys:
         return hash_bytes(key + earlier.to_bytes(8))
 
     def sandbox_name(self, name: str, content: bytes) -> str:
-        readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._-")[:40] or "task"
-        return f"{readable}-{self.next(b'sandbox' + content).hex()[:16]}"
+        return readable_name(name, self.next(b"sandbox" + content))
+
+
+def readable_name(name: str, key: bytes) -> str:
+    readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._-")[:40] or "task"
+    return f"{readable}-{key.hex()[:16]}"

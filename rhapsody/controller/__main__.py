@@ -25,10 +25,10 @@ from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.wire.connection import Connection
 
 
-def run_controller(launch: Launch, script: socket.socket, heartbeat: Heartbeat) -> None:
+def run_controller(launch: Launch, script: socket.socket, ours: owner.Owner, heartbeat: Heartbeat) -> None:
     forkserver.start("rhapsody.runtimes.worker_main")
     heartbeat.start()
-    owner.keep_fresh(launch.run_dir)
+    owner.keep_fresh(Path(launch.run_dir), ours, lambda: keeper.abdicate("another run has taken its run directory"))
     import asyncio
 
     from rhapsody.controller.controller import Controller
@@ -41,17 +41,19 @@ def run_controller(launch: Launch, script: socket.socket, heartbeat: Heartbeat) 
 def main(launch: Launch, script: socket.socket) -> None:
     script.set_inheritable(False)
     try:
-        owner.claim(Path(launch.run_dir))
+        ours = owner.claim(Path(launch.run_dir))
     except SpecError as error:
         Connection(script).send(Aborted(Failure("unfit", str(error))))
         return
+    trouble = ""
     try:
         import_module("rhapsody.client.failures")
         gc.freeze()  # or a collection would copy every page that the forks share
         # Both processes keep `script` open to their end, so the script hears of it only when all is cleared up.
-        trouble = keeper.keep(lambda heartbeat: run_controller(launch, script, heartbeat), launch.scratch)
+        trouble = keeper.keep(lambda heartbeat: run_controller(launch, script, ours, heartbeat), launch.scratch)
     finally:
-        owner.owner_path(launch.run_dir).unlink(missing_ok=True)
+        if trouble != keeper.ABDICATED:  # the other nodes are to see the file go stale
+            owner.release(Path(launch.run_dir), ours)
     if trouble:
         print(f"The controller {trouble}.", file=sys.stderr, flush=True)
     os._exit(bool(trouble))

@@ -31,6 +31,9 @@ class Advance:
             if outcome.attempt and has_kept_work and outcome.task not in self._repeating:
                 self.is_certain = True
 
+    def on_checkpoint(self, task: int) -> None:
+        self.is_certain |= task not in self._repeating
+
     def was_made(self) -> bool:
         """A log that has grown counts only if there is something to go on from."""
         return self.is_certain or any(

@@ -8,6 +8,7 @@ from rhapsody.controller.handovers import Handovers
 from rhapsody.messages import services, tasks
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import NodeLost, Probe, Stop
+from rhapsody.messages.watch import Examine
 from rhapsody.wire.channel import Channel
 
 _FAREWELL_SECONDS = 0.5
@@ -30,11 +31,11 @@ class Agents:
         """Tells whether the command is one for agents."""
         if isinstance(command, tasks.Run):
             nodes = [command.grant[0].node]
-        elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply):
+        elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply | Examine):
             nodes = [command.node]
         elif isinstance(command, services.StartReplica):
             nodes = [command.grant[0].node]
-        elif isinstance(command, services.Routes | Stop):
+        elif isinstance(command, services.Routes | Stop | NodeLost):
             nodes = [self._head, *self._channels]
         else:
             return False
@@ -76,7 +77,8 @@ class Agents:
         if channel := self._channels.pop(node, None):
             channel.close()
             del self._nodes[channel]
-            self._on_lost(NodeLost(node, cause))
+            self._on_lost(lost := NodeLost(node, cause))
+            self.send(lost)
             self.handovers.on_node_lost(node)
             for serial in list(self._held):
                 self._hear(serial, node)

@@ -13,27 +13,29 @@ from typing import TYPE_CHECKING
 from msgspec import json
 
 from rhapsody.errors import RhapsodyError, SpecError
-from rhapsody.messages.allocation import NodeInfo, Place, Site
+from rhapsody.messages.allocation import NODE_TIMEOUT, NodeInfo, Place, Site
 from rhapsody.messages.control import Join, Launch
-from rhapsody.node import machine
+from rhapsody.node import keeper, machine
 from rhapsody.node.child import Child, python
 from rhapsody.node.daemons import RayDaemon, own_address
-from rhapsody.slurm import srun
+from rhapsody.slurm import requeue, srun
 from rhapsody.slurm.job import ask_gpus, read_job
-from rhapsody.specs.units import count
+from rhapsody.specs.units import count, parse_duration
 
 if TYPE_CHECKING:
     from rhapsody.slurm.profile import Profile
 
 JOIN_SECONDS = 600
+_LEAST_NODE_TIMEOUT, _MOST_NODE_TIMEOUT = 5, 3600
 LARGE_CORES = 256
 """Above this, the controller is busy enough to keep two cores of its node for itself."""
 
 
 class Allocation:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, pulse_seconds: float) -> None:
         self.notices: list[str] = []
         self.nodes: dict[str, NodeInfo] = {}
+        self._lost: set[str] = set()
         self._profile = _site_profile()
         self._job = job = read_job(os.environ)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
@@ -54,7 +56,7 @@ class Allocation:
                 )
         gpus = None if job is None else ask_gpus(job) if self.others else {name: len(found.gpus)}
         site = self._profile.site if self._profile else Site()
-        self.place = Place(launch.run_dir, launch.scratch, name, name, gpus, site)
+        self.place = Place(launch.run_dir, launch.scratch, name, name, gpus, site, _node_timeout(), pulse_seconds)
         self.ray = RayDaemon(self.place, own_address(self.others[0])) if self.others else RayDaemon(self.place)
         self._joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -93,6 +95,17 @@ class Allocation:
         self.nodes[node.name] = node
         if all(name in self.nodes for name in self.others) and not self._joined.done():
             self._joined.set_result(None)
+
+    def on_node_lost(self, node: str) -> None:
+        """If all the others are lost and so is Slurm, it is this node that is cut off. They will requeue the job."""
+
+        def give_way_if_cut_off() -> None:
+            if not requeue.controller_answers():
+                keeper.abdicate(f"{self.place.head} can reach neither the job's other nodes nor Slurm")
+
+        self._lost.add(node)
+        if self._lost.issuperset(self.others):
+            threading.Thread(target=give_way_if_cut_off, name="scontrol ping", daemon=True).start()
 
     def _hold_against(self, profile: "Profile") -> None:
         self.nodes = {name: machine.with_binding(node, profile.binding) for name, node in self.nodes.items()}
@@ -134,6 +147,17 @@ class Allocation:
         with suppress(BrokenPipeError):
             step.stdin.write(json.encode(join) + b"\n")
             step.stdin.flush()
+
+
+def _node_timeout() -> float:
+    text = os.environ.get("RHAPSODY_NODE_TIMEOUT")
+    try:
+        seconds = parse_duration(text) if text else NODE_TIMEOUT
+    except ValueError as error:
+        raise SpecError(f"RHAPSODY_NODE_TIMEOUT: {error}") from None
+    if not _LEAST_NODE_TIMEOUT <= seconds <= _MOST_NODE_TIMEOUT:
+        raise SpecError(f"RHAPSODY_NODE_TIMEOUT takes {_LEAST_NODE_TIMEOUT} to {_MOST_NODE_TIMEOUT:,} s, not {text!r}")
+    return seconds
 
 
 def _site_profile() -> "Profile | None":

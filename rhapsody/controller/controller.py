@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import gc
-import pickle
 import signal
 import socket
 import time
@@ -12,11 +11,10 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from rhapsody import plugins
 from rhapsody.client import failures
 from rhapsody.controller.agents import Agents
 from rhapsody.controller.allocation import Allocation
@@ -24,6 +22,7 @@ from rhapsody.controller.clients import Clients
 from rhapsody.controller.clock import Clock
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.members import Members
+from rhapsody.controller.policies import load_policies
 from rhapsody.controller.recorder import Recorder
 from rhapsody.controller.resume.gate import Gate
 from rhapsody.controller.resume.intake import Intake
@@ -34,7 +33,7 @@ from rhapsody.core.leases import Lease
 from rhapsody.core.services import Replica
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.journal.earlier import Earlier
-from rhapsody.messages import control, records, services, store, tasks
+from rhapsody.messages import checkpoints, control, records, services, store, tasks
 from rhapsody.messages.base import Message
 from rhapsody.messages.values import Failure
 from rhapsody.node import enforce, keeper, loop
@@ -45,12 +44,16 @@ from rhapsody.wire import flags, sockets
 from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel, Listener
 
+if TYPE_CHECKING:
+    from rhapsody.controller.checkpoints.desk import Desk
+
 TICK_SECONDS = 0.1
 GOODBYE_SECONDS = 5.0
 """How long running tasks get to end on SIGTERM, before the keepers end everything."""
 KILL_SECONDS = 1.0
 """The same when time is short."""
-_DEFAULTS = {"order": "backfill", "scale": "autoscale"}
+FLUSH_SECONDS = 600.0
+"""How long the end of a run waits for its last checkpoints to reach storage."""
 
 
 class Controller:
@@ -90,7 +93,8 @@ class Controller:
             self._script.close(linger=10)
 
     async def _start(self, earlier: Earlier) -> None:
-        self._allocation = allocation = Allocation(self._launch)
+        order, autoscale, watchdog = load_policies(self._launch)
+        self._allocation = allocation = Allocation(self._launch, min(watchdog.stall / 8, 1.0) if watchdog else 0.0)
         place = allocation.place
         self._clock = Clock(place.site.poll_seconds, self._post, self._script.send)
         enforce.adopt_run_environment(place)
@@ -99,16 +103,15 @@ class Controller:
         agent = Agent(place, cores, allocation.ray, self._on_event)
         self._agents = Agents(place.head, agent.handle, self._on_node_lost)
         Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_arrival, self._on_close))
-        nodes = await allocation.bring_up(self._on_node_ended)
+        self._nodes = nodes = await allocation.bring_up(self._on_node_ended)
         most_steps = allocation.steps_for_tasks()
-        order, autoscale = _policies(self._launch)
-        self._core = Core(nodes, order, time.monotonic(), most_steps, autoscale)
+        self._core = Core(nodes, order, time.monotonic(), most_steps, autoscale, watchdog)
         self._members = Members(nodes, self._launch.store_memory)
         if most_steps:
             self._agents.handovers.warm_steps = WarmSteps(self._core.leases.steps, most_steps)
         open_mailbox(place, began := time.time())
         started = records.RunStarted(began, self._launch.script, nodes, self._launch.fresh)
-        intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
+        self._intake = intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
         self._rounds = Rounds(self._core, self._recorder, intake, self._agents, self._clients)
         if intake.resumes:
             self._gate = Gate(intake.judge.plan_look, self._on_messages)
@@ -126,6 +129,8 @@ class Controller:
             return
         self._heartbeat.renew()
         self._inbox.append(control.Tick())
+        if self._rounds.checkpoints:
+            self._rounds.checkpoints.on_tick()
         if not self._stop and (stop := self._clock.due(time.monotonic())):
             self._begin_to_stop(stop)
         self._round()
@@ -176,7 +181,10 @@ class Controller:
         self._post(lost)
         if self._core:
             self._members.on_node_lost(lost.node)
+            if self._rounds.checkpoints:
+                self._rounds.checkpoints.on_node_lost(lost.node)
         if not self._stop:
+            self._allocation.on_node_lost(lost.node)
             self._script.send(control.Notice(f"lost node {lost.node}: {lost.cause}"))
 
     def _finish(self, cause: str) -> None:
@@ -202,11 +210,43 @@ class Controller:
                 channel.send(control.Reply(message.ticket, self._clients.parents.claim_ids(channel)))
             elif isinstance(message, store.WatchMembers):
                 self._members.watch(channel)
+            elif isinstance(message, checkpoints.RankQuestion):
+                self._checkpoints().on_question(channel, message)
             elif isinstance(message, control.Question):
                 self._clients.on_question(channel, message)
                 self._post(message)
             else:
                 self._on_event(message)
+
+    def _checkpoints(self) -> "Desk":
+        from rhapsody.controller.checkpoints.desk import Desk
+        from rhapsody.controller.checkpoints.nodes import Nodes
+
+        if self._rounds.checkpoints is None:
+            assert self._core
+            place, judge, on_commit = self._allocation.place, self._intake.judge, self._rounds.advance.on_checkpoint
+            nodes = Nodes(place, self._nodes, self._members.lost)
+            self._rounds.checkpoints = Desk(place, nodes, self._core, judge, self._post, on_commit)
+        return self._rounds.checkpoints
+
+    def _is_flushing(self) -> bool:
+        return bool(self._core and self._rounds.checkpoints and self._rounds.checkpoints.is_flushing)
+
+    def _end_after_goodbye(self, cause: str, waited: float) -> None:
+        limit = (
+            self._stopped_at + self._stop.seconds + KILL_SECONDS - time.monotonic()
+            if self._stop
+            else FLUSH_SECONDS - waited
+        )
+        if not self._is_flushing():
+            loop.end(self._ended, cause)
+        elif limit <= 0:
+            self._script.send(control.Notice("the run ends before its last checkpoints have reached storage"))
+            loop.end(self._ended, cause)
+        else:
+            if waited == GOODBYE_SECONDS:
+                self._script.send(control.Notice("waiting for the last checkpoints to reach storage"))
+            self._loop.call_later(1, self._end_after_goodbye, cause, waited + 1)
 
     def _on_close(self, channel: Channel) -> None:
         self._agents.on_close(channel)
@@ -228,7 +268,7 @@ class Controller:
             return
         if isinstance(event, control.Goodbye):
             self._goodbye = event
-            self._loop.call_later(GOODBYE_SECONDS, loop.end, self._ended, event.cause)
+            self._loop.call_later(GOODBYE_SECONDS, self._end_after_goodbye, event.cause, GOODBYE_SECONDS)
         if others := self._other_nodes_of(event):
             self._agents.after_hearing_from(others, partial(self._post, event))
         else:
@@ -255,16 +295,9 @@ class Controller:
         now = time.monotonic()
         events, self._inbox = self._inbox, []
         self._rounds.run(events, now)
+        if (self._goodbye or self._stop) and self._is_flushing():
+            return
         if self._goodbye and not core.leases.by_id:
             loop.end(self._ended, self._goodbye.cause)
         elif self._stop and core.walltime.is_over(now):
             self._end_out_of_time()
-
-
-def _policies(launch: control.Launch) -> list[Any]:
-    """One of each kind: the script's, or else the default."""
-    try:
-        given = {policy.kind: policy for policy in map(pickle.loads, launch.policies)}
-    except Exception as error:
-        raise SpecError(f"the controller cannot load a policy: {failures.summary(error)}") from error
-    return [given[kind] if kind in given else plugins.load("policies", name)() for kind, name in _DEFAULTS.items()]

@@ -10,15 +10,15 @@ _SHARE_OF_MEMORY = 4
 class Members:
     def __init__(self, nodes: list[NodeInfo], store_memory: int | None) -> None:
         self._limits = {node.name: store_memory or node.memory // _SHARE_OF_MEMORY for node in nodes}
-        self._lost: list[str] = []
+        self.lost: list[str] = []
         self._watchers: list[Channel] = []
 
     def watch(self, channel: Channel) -> None:
         self._watchers.append(channel)
-        channel.send(store.Members(self._limits, self._lost))
+        channel.send(store.Members(self._limits, self.lost))
 
     def on_node_lost(self, node: str) -> None:
-        self._lost.append(node)
+        self.lost.append(node)
         self._watchers = [channel for channel in self._watchers if not channel.closed]
         for channel in self._watchers:
             channel.send(store.MemberLost(node))

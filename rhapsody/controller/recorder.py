@@ -12,6 +12,7 @@ from rhapsody.messages.tasks import FIRST_CHILD, Fulfil, Outcome, Submit
 from rhapsody.messages.values import Value
 
 _BUSY_SECONDS, _QUIET_SECONDS = 0.5, 60.0
+_NEWS = ("services", "quarantined", "stragglers")
 
 
 class Recorder:
@@ -54,7 +55,7 @@ class Recorder:
     def progressed(self, progress: Progress) -> None:
         """Often enough for `rhapsody status`, and seldom while nothing changes."""
         last = self._progress
-        if last is None or progress.services != last.services:
+        if last is None or any(getattr(progress, news) != getattr(last, news) for news in _NEWS):
             due = True
         else:
             changed = (progress.tasks, progress.cores_held) != (last.tasks, last.cores_held)

@@ -1,6 +1,7 @@
 """The round around the core: events in, journal written, commands out."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from rhapsody.controller.advance import Advance
@@ -12,10 +13,15 @@ from rhapsody.core.core import Core
 from rhapsody.messages import control, records, tasks
 from rhapsody.messages.base import Message
 
+if TYPE_CHECKING:
+    from rhapsody.controller.checkpoints.desk import Desk
+
 
 class Rounds:
     def __init__(self, core: Core, recorder: Recorder, intake: Intake, agents: Agents, clients: Clients) -> None:
         self.advance = Advance(intake.judge.repeating)
+        self.checkpoints: Desk | None = None
+        """From their first use on."""
         self._core, self._recorder, self._intake, self._agents, self._clients = core, recorder, intake, agents, clients
         self._templates: WeakValueDictionary[bytes, tasks.Template] = WeakValueDictionary()
 
@@ -81,6 +87,8 @@ class Rounds:
                             b"" if need == attempt.follows else self._recorder.result(need) for need in attempt.needs
                         )
             elif isinstance(command, tasks.Settled):
+                if self.checkpoints:
+                    self.checkpoints.on_settled(command.outcomes)
                 self._intake.dossiers.settled(command.outcomes)
                 self._recorder.settled(command.outcomes)
                 if not self.advance.is_certain:
@@ -89,4 +97,6 @@ class Rounds:
                 self._recorder.record(command)
                 if isinstance(command, records.Retried):
                     self.advance.on_outcomes([command.outcome])
+                    if self.checkpoints:
+                        self.checkpoints.on_retried(command.outcome)
         return commands

@@ -30,7 +30,7 @@ class Amount:
 
 
 class Account:
-    __slots__ = ("claimed", "cores", "gpus", "info", "memory", "reserved", "unpinned")
+    __slots__ = ("claimed", "closed", "cores", "gpus", "info", "memory", "reserved", "unpinned")
 
     def __init__(self, info: NodeInfo) -> None:
         self.info = info
@@ -38,6 +38,8 @@ class Account:
         self.gpus = dict.fromkeys(info.gpus, GPU_UNITS)
         self.memory = info.memory
         self.unpinned = 0
+        self.closed = False
+        """It is quarantined: what runs here goes on, and nothing is added."""
         self.claimed: Amount | None = None
         """For replicas, and for parents that want their cores back. No task gets it."""
         self.reserved: Amount | None = None
@@ -54,7 +56,7 @@ class Account:
         """How many ranks fit."""
         cores, gpus, memory = self._available(borrow)
         room = cores // shape.cores if shape.cores else MOST_UNPINNED - self.unpinned
-        if room <= 0:
+        if room <= 0 or self.closed or self.info.name in shape.avoid:
             return 0
         if shape.memory:
             room = min(room, memory // shape.memory)

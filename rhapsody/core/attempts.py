@@ -2,22 +2,29 @@
 
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from rhapsody.core.cancellations import Cancellations
 from rhapsody.core.children import Children
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Ledger
+from rhapsody.core.quarantine import Quarantine
 from rhapsody.core.states import Group, TaskState
 from rhapsody.core.tasks import Tasks
 from rhapsody.core.walltime import Walltime
 from rhapsody.messages.base import Message
+from rhapsody.messages.control import Notice
 from rhapsody.messages.records import Retried, Started
 from rhapsody.messages.tasks import Kill, Outcome, Report
 from rhapsody.messages.values import CANCELLED, STOPPED, Failure
+from rhapsody.messages.watch import Condemn
 
 OVERDUE_SECONDS = 0.05
 """A task that runs this long loses the ones that were sent ahead behind it."""
 MOST_LOSSES = 3
 """How often a task runs again for free after losing a node. It may be what brings them down."""
+_KEEPS_ITS_TURN = ("node_lost", "hang", "signal")
+"""A task that was struck down does not queue behind all that has come since it started."""
 
 
 class Attempts:
@@ -29,10 +36,12 @@ class Attempts:
         cancellations: Cancellations,
         children: Children,
         walltime: Walltime,
+        quarantine: Quarantine | None,
         refusal: Callable[[TaskState], Failure | None],
     ) -> None:
         self._ledger, self._tasks, self._leases = ledger, tasks, leases
-        self._walltime = walltime
+        self._walltime, self._quarantine = walltime, quarantine
+        self._verdicts: dict[int, Condemn] = {}
         self._cancellations, self._children, self._refusal = cancellations, children, refusal
 
     def on_report(self, event: Report, now: float) -> Iterator[Message]:
@@ -42,6 +51,10 @@ class Attempts:
             return
         parents, stop, unstarted = self._children.parents, self._walltime.stop, []
         worked, ran, succeeded = 0.0, 0, True
+        if self._quarantine:
+            yield from self._quarantine.on_successes(lease, event.outcomes)
+            if lease.template.shape.avoid:
+                self._quarantine.stop_steering(lease.running.submission.task)
         for outcome in event.outcomes:
             task = lease.tasks.pop(outcome.task)
             if stop and outcome.failure is None and (plan := task.template.restart) and plan.can_be_told:
@@ -54,14 +67,14 @@ class Attempts:
                 continue
             else:
                 succeeded = succeeded and outcome.failure is None
-                yield from self._end(lease, task, outcome)
+                yield from self._end(lease, task, outcome, now)
             worked += outcome.end - outcome.start
             ran += 1
         if ran:
             lease.since = now
             lease.habit.learn(worked / ran, succeeded)
         for task in reversed(unstarted + [lease.tasks.pop(returned) for returned in event.returned]):
-            yield from self._take_back(lease, task)
+            yield from self._take_back(lease, task, now)
         if not lease.tasks:
             self._leases.close(lease, now)
             if not self._tasks.unfinished and lease.window > 1:
@@ -71,6 +84,11 @@ class Attempts:
             yield from self._leases.recall(lease)
         self._leases.update(lease)
         self._tasks.followed.add(lease.id)
+
+    def on_condemn(self, event: Condemn, now: float) -> Iterator[Message]:
+        if lease := self._leases.of_attempt(self._tasks.unfinished.get(event.task), event.attempt):
+            self._verdicts[event.task] = event
+            yield Kill(lease.node, lease.id, event.task)
 
     def on_node_lost(self, node: str, cause: str, now: float) -> Iterator[Message]:
         """A lost node is not the task's fault, so it costs no retry."""
@@ -86,13 +104,15 @@ class Attempts:
             else:
                 loss = Failure("node_lost", f"lost its node {node} ({cause})")
                 yield from self._end(
-                    lease, running, Outcome(running.submission.task, running.attempts, node, failure=loss)
+                    lease, running, Outcome(running.submission.task, running.attempts, node, failure=loss), now
                 )
             for task in reversed(ahead):
-                yield from self._take_back(lease, task)
+                yield from self._take_back(lease, task, now)
             self._leases.close(lease, now)
 
     def on_tick(self, now: float) -> Iterator[Message]:
+        for task in [task for task in self._verdicts if task not in self._tasks.unfinished]:
+            del self._verdicts[task]
         changed, self._leases.changed = self._leases.changed, {}
         for lease in changed.values():
             running = lease.running
@@ -106,14 +126,14 @@ class Attempts:
                     lease.habit.learn(now - lease.since, succeeded=False)
                     yield from self._leases.recall(lease)
 
-    def _take_back(self, lease: Lease, task: TaskState) -> Iterator[Message]:
+    def _take_back(self, lease: Lease, task: TaskState, now: float) -> Iterator[Message]:
         """It never started, so this was no attempt."""
         task_id = task.submission.task
         if task_id in self._children.parents:  # its node was lost before the report on the task ahead of it came
             yield from self._children.on_attempt_ended(task_id)
         must_end = self._walltime.stop or self._cancellations.is_terminated(task)
         if task.group and (task.group.culprit or must_end or self._lost(lease)):
-            yield from self._end(lease, task, Outcome(task_id, task.attempts, lease.node, failure=CANCELLED))
+            yield from self._end(lease, task, Outcome(task_id, task.attempts, lease.node, failure=CANCELLED), now)
             return
         task.lease = 0
         task.attempts -= 1
@@ -124,8 +144,15 @@ class Attempts:
         if failure := CANCELLED if task_id in self._cancellations.pending else failure or self._refusal(task):
             self._tasks.drop(task, failure)
 
-    def _end(self, lease: Lease, task: TaskState, outcome: Outcome) -> Iterator[Message]:
+    def _end(self, lease: Lease, task: TaskState, outcome: Outcome, now: float) -> Iterator[Message]:
         task.lease = 0
+        if (
+            (verdict := self._verdicts.pop(outcome.task, None))
+            and verdict.attempt == outcome.attempt
+            and outcome.failure
+        ):
+            output = outcome.failure.detail if outcome.failure.reason == "cancelled" else ""
+            outcome.failure = replace(verdict.failure, detail="\n".join(filter(None, [verdict.failure.detail, output])))
         if outcome.task in self._children.parents:
             yield from self._children.on_attempt_ended(outcome.task)
         if outcome.failure and (lost := self._lost(lease)) and outcome.failure.reason != "node_lost":
@@ -135,8 +162,15 @@ class Attempts:
         if task.group:
             yield from self._end_member(task.group, task, outcome)
         elif outcome.failure and self._runs_again(task, outcome):
-            self._tasks.enqueue(task)
+            if self._quarantine:
+                self._quarantine.on_retry(lease, task, outcome, now)
+            if outcome.failure.reason in _KEEPS_ITS_TURN or task.template.shape.avoid:
+                self._tasks.put_back(task)
+            else:
+                self._tasks.enqueue(task)
             yield Retried(outcome)
+            if outcome.failure.reason == "hang":
+                yield Notice(f"{task.label} {outcome.failure.message}. It runs again")
         else:
             self._tasks.settle(outcome)
 

@@ -24,7 +24,7 @@ def describe(shape: Shape) -> str:
     if not shape.ranks:
         return each
     spread = f", {shape.ranks_per_node} to a node" if shape.ranks_per_node else ""
-    return f"{count(shape.ranks, 'rank')} of {each}{spread}"
+    return f"{'at least ' * bool(shape.most_ranks)}{count(shape.ranks, 'rank')} of {each}{spread}"
 
 
 def describe_all(demand: Demand) -> str:
@@ -37,8 +37,10 @@ def takes_something(shape: Shape) -> bool:
 
 
 class Capacity:
-    def __init__(self, nodes: Iterable[NodeInfo]) -> None:
+    def __init__(self, nodes: Iterable[NodeInfo], closed: Iterable[str] = ()) -> None:
         self._ledger = Ledger(nodes)
+        for node in closed:
+            self._ledger.set_closed(node, True)
         self._placements: dict[Demand, list[Placement] | None] = {}
         self._group_placements: dict[Demand, list[Placement] | None] = {}
         """Never forgotten, since another search might not find them again."""

@@ -8,21 +8,24 @@ from rhapsody.core.cancellations import Cancellations
 from rhapsody.core.capacity import Capacity
 from rhapsody.core.children import Children, Parent
 from rhapsody.core.extras import Extras
+from rhapsody.core.fit import Fit
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.pools import Pools
+from rhapsody.core.quarantine import Quarantine
 from rhapsody.core.scheduler import Scheduler
+from rhapsody.core.stalls import Stalls
 from rhapsody.core.states import Group, TaskState
 from rhapsody.core.store_waits import StoreWaits
 from rhapsody.core.supervisor import Supervisor
 from rhapsody.core.tasks import Tasks
 from rhapsody.core.walltime import Walltime
 from rhapsody.core.why import longest_wait, why
-from rhapsody.messages import control, services
+from rhapsody.messages import control, services, watch
 from rhapsody.messages.allocation import NodeInfo
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Reply
-from rhapsody.messages.plugins import ScalingPolicy, SchedulingPolicy
+from rhapsody.messages.plugins import ScalingPolicy, SchedulingPolicy, WatchPolicy
 from rhapsody.messages.records import Progress
 from rhapsody.messages.tasks import Fulfil, Lend, Promise, Report, Run, Settled, Submit, SubmitTogether, Template
 from rhapsody.messages.values import CANCELLED, Failure
@@ -36,6 +39,7 @@ class Core:
         now: float,
         most_steps: int | None = None,
         scaling: ScalingPolicy | None = None,
+        watching: WatchPolicy | None = None,
     ) -> None:
         self.ledger = ledger = Ledger(nodes)
         self.tasks = tasks = Tasks()
@@ -48,8 +52,13 @@ class Core:
         self.children = Children(ledger, tasks, leases, self.scheduler, self.cancellations)
         self.walltime = Walltime(tasks, leases, self.children)
         self.store_waits = StoreWaits(tasks, leases, self.children)
+        self.stalls = Stalls(watching, tasks, leases, self._waits_for_others)
+        self.quarantine = Quarantine(watching, ledger, tasks, self.scheduler) if watching else None
+        self._fit = Fit(
+            ledger, tasks, leases, self.scheduler, self.supervisor, self.extras, self.pools, self.quarantine
+        )
         self._attempts = Attempts(
-            ledger, tasks, leases, self.cancellations, self.children, self.walltime, self._task_refusal
+            ledger, tasks, leases, self.cancellations, self.children, self.walltime, self.quarantine, self._fit.of_task
         )
         self._whys: list[control.Why] = []
         self._ticked = False
@@ -85,6 +94,10 @@ class Core:
             control.AwaitKey: self.store_waits.on_await,
             control.KeyAwaited: self.store_waits.on_awaited,
             control.Leaving: self.store_waits.on_leaving,
+            watch.Pulses: self.stalls.on_pulses,
+            watch.CheckpointWaits: self.stalls.on_checkpoint_waits,
+            watch.Examined: self.on_examined,
+            watch.Condemn: self._attempts.on_condemn,
         }
 
     def handle(self, event: Message, now: float) -> list[Message]:
@@ -94,6 +107,8 @@ class Core:
             self.leases.emptied = None
             if type(event) is Submit and (run := self._encore(emptied, event, now)):
                 return [run]
+        if self.ledger.closed and isinstance(event, control.StartService | control.Scale):
+            self._fit.open_all()
         return self._conclude(list(self._handlers[type(event)](event, now)))
 
     def decide(self, now: float) -> list[Message]:
@@ -136,6 +151,8 @@ class Core:
             services={name: service.status() for name, service in self.supervisor.services.items()},
             waiting="; ".join(filter(None, waits)),
             replayed=self._replayed,
+            quarantined=dict(self.quarantine.distrusted) if self.quarantine else {},
+            stragglers=list(self.stalls.stragglers),
         )
 
     def count_replayed(self, tasks: int) -> None:
@@ -182,7 +199,7 @@ class Core:
         return ()
 
     def on_check_fit(self, question: control.CheckFit, now: float) -> Iterator[Message]:
-        yield Reply(question.ticket, failure=self._refusal(question.shapes, question.pool))
+        yield Reply(question.ticket, failure=self._fit.refusal(question.shapes, question.pool))
 
     def on_why(self, question: control.Why, now: float) -> Iterable[Message]:
         """Answered after the next decision, which may start the task."""
@@ -193,11 +210,18 @@ class Core:
         self.ledger.remove_node(event.node)
         yield from self.supervisor.on_node_lost(event.node)
         yield from self.store_waits.on_node_lost(event.node)
-        yield from self._check_fit_again()
+        yield from self._fit.on_node_lost(event.node)
         yield from self._attempts.on_node_lost(event.node, event.cause, now)
+
+    def on_examined(self, event: watch.Examined, now: float) -> Iterator[Message]:
+        if verdict := self.stalls.on_examined(event):
+            yield from self._attempts.on_condemn(verdict, now)
 
     def on_tick(self, event: control.Tick, now: float) -> Iterator[Message]:
         self._ticked = True
+        if self.quarantine:
+            self.quarantine.on_tick(now)
+            yield from self.stalls.on_tick(now, is_stopping=bool(self.walltime.stop))
         yield from self._attempts.on_tick(now)
         yield from self.supervisor.on_tick(now)
         yield from self.extras.on_tick(now)
@@ -214,7 +238,11 @@ class Core:
             return None
         if submission.needs or submission.after or submission.refusal or self.supervisor.missing or self.extras.wanting:
             return None
-        if self.walltime.stop or (event.template.estimate and self.walltime.is_limited):
+        if (
+            self.walltime.stop
+            or emptied.node in self.ledger.closed
+            or (event.template.estimate and self.walltime.is_limited)
+        ):
             return None
         task = TaskState(submission, event.template, event.template.priority)
         self.tasks.add_as_started(task)
@@ -223,7 +251,7 @@ class Core:
 
     def _check(self, event: Submit, demand: Demand) -> tuple[Parent | None, Failure | None]:
         """The tasks' parent, and why they cannot run."""
-        refusal = self._refusal(demand, event.template.pool)
+        refusal = self._fit.refusal(demand, event.template.pool)
         if event.parent is None:
             return None, refusal
         task, attempt, rank = event.parent
@@ -232,13 +260,8 @@ class Core:
             return None, CANCELLED
         return parent, refusal or (None if event.template.pool else self.children.refusal(parent, rank, demand))
 
-    def _refusal(self, demand: Demand, pool: str | None) -> Failure | None:
-        if pool:
-            return self.pools.refusal(pool, *demand)
-        return self.scheduler.capacity.refusal(*demand) or self.leases.steps.refusal(demand)
-
-    def _task_refusal(self, task: TaskState) -> Failure | None:
-        return self._refusal(task.demand, task.template.pool)
+    def _waits_for_others(self, task: int) -> bool:
+        return task in self.children.lenders or self.store_waits.key_of(task) is not None
 
     def _serve_claims(self, now: float) -> list[Message]:
         """Parents that want their cores back go first, and then replicas. What they lack, no task gets."""
@@ -260,13 +283,16 @@ class Core:
         yield from self.extras.make_way(self.scheduler.capacity, now)
         if self.children.lenders or self.store_waits.open:
             room_is_coming = self.pools.awaits_a_replica() or bool(self.extras.all)
+            room_is_coming |= bool(self.quarantine and self.quarantine.holds_back_retries())
             if self.children.lenders and not room_is_coming:
                 self.children.break_deadlock()
             yield from self.store_waits.break_deadlock(now, room_is_coming)
 
     def _conclude(self, commands: list[Message]) -> list[Message]:
         if self.supervisor.changed:
-            commands += self._check_fit_again()
+            commands += self._fit.check_again()
+        if self.quarantine and self.quarantine.is_due:
+            commands += self._fit.close_distrusted()
         if self.cancellations.pending:
             commands += self.cancellations.answer()
         if self.tasks.settled:
@@ -275,16 +301,6 @@ class Core:
             # Ahead of the replies, so that a future is settled by the time its `cancel` returns.
             commands.insert(0, Settled(self.tasks.settled))
             self.tasks.settled = []
-        return commands
-
-    def _check_fit_again(self) -> list[Message]:
-        capacity, commands = self.supervisor.replan()
-        self.scheduler.replan(capacity)
-        self.extras.replan()
-        for task in list(self.tasks.unfinished.values()):
-            refusal = None if task.is_out else self._task_refusal(task)
-            if refusal and task.submission.task in self.tasks.unfinished:
-                self.tasks.drop(task, refusal)
         return commands
 
     def _meter(self, now: float) -> None:

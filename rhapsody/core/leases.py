@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
+from msgspec.structs import replace
+
 from rhapsody.core.habits import Habit, Habits
 from rhapsody.core.ledger import Ledger
 from rhapsody.core.states import TaskState
@@ -21,6 +23,7 @@ MOST_AHEAD = 512
 class Lease:
     id: int
     template: Template
+    """Its shape has as many ranks as the grant."""
     habit: Habit
     grant: Grant
     held: Grant
@@ -92,9 +95,13 @@ class Leases:
 
     def open(self, task: TaskState, grant: Grant, now: float, replica: int = 0) -> Lease:
         template, shape = task.template, task.template.shape
+        if is_elastic := bool(shape.most_ranks):
+            template = replace(template, shape=(shape := replace(shape, ranks=len(grant))))
         held = () if replica else grant
         lease = Lease(next(self._ids), template, self.habits.of(template.name), grant, held, replica, now)
-        lease.sealed = bool(replica or task.group or (shape.ranks and not _is_local_gang(lease)))
+        lease.sealed = bool(
+            replica or task.group or is_elastic or shape.avoid or (shape.ranks and not _is_local_gang(lease))
+        )
         lease.share = len(held) * max(shape.cores / self._ledger.cores, self._gpu_share(shape))
         lease.habit.hold(lease.share, now)
         self.by_id[lease.id] = lease
@@ -126,7 +133,12 @@ class Leases:
             )
             follows = follows and given.task
         self.update(lease)
-        return Run(lease.id, lease.grant, tasks[0].template, attempts, lease.replica)
+        template = lease.template if lease.template.shape.most_ranks else tasks[0].template
+        return Run(lease.id, lease.grant, template, attempts, lease.replica)
+
+    def of_attempt(self, task: TaskState | None, attempt: int) -> Lease | None:
+        """None once that attempt is over."""
+        return self.by_id.get(task.lease) if task and task.attempts == attempt else None
 
     def recall(self, lease: Lease) -> Iterator[Recall]:
         if not lease.sealed:

@@ -1,8 +1,11 @@
 """The one account of who holds which core, GPU and byte."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from rhapsody.core.accounts import Account, Amount
 from rhapsody.core.vacancies import Vacancies
@@ -26,10 +29,11 @@ class Ledger:
         self.free_cores = sum(len(account.cores) for account in self.accounts.values())
         self.claimed: set[str] = set()
         self.reserved: set[str] = set()
+        self.closed: set[str] = set()
         # Each node's last change, the newest last. An index catches up when it is next asked.
         self._changes = OrderedDict.fromkeys(self.accounts, 0)
         self._version = 0
-        self._indexes: dict[tuple[int, int, int, bool], Vacancies] = {}
+        self._indexes: dict[tuple[int, int, int, tuple[str, ...], bool], Vacancies] = {}
 
     def place(self, shape: Shape, borrow: bool = False) -> Placement | None:
         ranks = shape.ranks or 1
@@ -64,6 +68,16 @@ class Ledger:
             return [self.grant(demand[0], placements[0], borrow)]
         grants = {index: self.grant(demand[index], placements[index], borrow) for index in _hardest_first(demand)}
         return [grants[index] for index in range(len(demand))]
+
+    def grow(self, shape: Shape, grant: Grant, borrow: bool) -> Grant:
+        """Exchanges the least grant of an elastic shape for the largest that fits."""
+        self.release(shape, grant)
+        sizes = range(shape.ranks + 1, min(shape.most_ranks, self.free_cores) + 1)
+        more = bisect_left(sizes, True, key=lambda ranks: not self.place(replace(shape, ranks=ranks), borrow))
+        if more and (placement := self.place(replace(shape, ranks=shape.ranks + more), borrow)):
+            return self.grant(shape, placement, borrow)
+        self.take(shape, grant)
+        return grant
 
     def take(self, shape: Shape, grant: Grant) -> None:
         for slot in grant:
@@ -105,6 +119,11 @@ class Ledger:
             self.accounts[node := self.reserved.pop()].reserved = None
             self._touch(node)
 
+    def set_closed(self, node: str, closed: bool) -> None:
+        self.accounts[node].closed = closed
+        (self.closed.add if closed else self.closed.discard)(node)
+        self._touch(node)
+
     def remove_node(self, node: str) -> None:
         account = self.accounts.pop(node)
         self.cores -= len(account.info.cores)
@@ -112,6 +131,7 @@ class Ledger:
         self.free_cores -= len(account.cores)
         self.claimed.discard(node)
         self.reserved.discard(node)
+        self.closed.discard(node)
         self._touch(node)
 
     def _try_all(self, demand: Demand, borrow: bool, known: list[Placement] | None) -> list[Placement] | None:
@@ -142,7 +162,7 @@ class Ledger:
 
     def _vacancies(self, shape: Shape, borrow: bool) -> Vacancies:
         borrow = borrow or not self.reserved
-        key = (shape.cores, shape.gpu_units, shape.memory, borrow)
+        key = (shape.cores, shape.gpu_units, shape.memory, shape.avoid, borrow)
         index = self._indexes.get(key)
         if index is None:
             if len(self._indexes) == _MOST_INDEXES:

@@ -157,6 +157,8 @@ class Scheduler:
         if first.group:
             first.group.started = True
         for task, grant in zip(first.companions, grants, strict=True):
+            if task.template.shape.most_ranks:
+                grant = self._ledger.grow(task.template.shape, grant, borrow)
             lease = self._leases.open(task, grant, self.now)
             if borrow and self.reservation:
                 self.reservation.count_on(lease, guest=self.first is not None)

@@ -101,7 +101,7 @@ class Layout:
     """The replicas that services keep: those that run, and the missing ones where they would fit if no task ran."""
 
     def __init__(self, ledger: Ledger, services: Collection[ServiceState]) -> None:
-        self.capacity = Capacity(account.info for account in ledger.accounts.values())
+        self.capacity = Capacity((account.info for account in ledger.accounts.values()), ledger.closed)
         self.missing: list[tuple[ServiceState, Grant]] = []
         self.unfit: ServiceState | None = None
         """The first service with a replica that fits nowhere. The layout ends there."""

@@ -107,7 +107,9 @@ def _leased(core: "Core", task: TaskState, now: float) -> str:
     attempt = f", in attempt {task.attempts}" if task.attempts > 1 else ""
     nodes = _listed(dict.fromkeys(slot.node for slot in lease.grant))
     key = core.store_waits.key_of(task.submission.task)
-    waits = "" if key is None else f", and waits for {key!r:.80} in the store"
+    waits = (
+        core.stalls.describe(task.submission.task, now) if key is None else f", and waits for {key!r:.80} in the store"
+    )
     return f"has been running on {nodes} for {format_duration(now - lease.since)}{attempt}{waits}"
 
 
@@ -123,6 +125,10 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
     scheduler, wanted = core.scheduler, f"waits for {describe_all(lane.shapes)}"
     if task.group:
         wanted += f" at once, with {_listed(member.label for member in task.companions if member is not task)}"
+    if avoided := task.template.shape.avoid:
+        return f"{wanted} on another node than {_listed(avoided)}, where it has failed"
+    if closed := core.ledger.closed:
+        wanted += f" outside quarantined {_listed(sorted(closed))}"
     if scheduler.is_crowded(lane):
         return f"waits because many tasks named {lane.name!r} are already waiting for their child tasks"
     if not (steps := core.leases.steps).allow(lane.shapes):
@@ -192,7 +198,7 @@ def _holders(core: "Core", resource: str) -> str:
         for lease in core.leases.by_id.values()
         if getattr(lease.template.shape, resource) and any(slot.cores or resource != "cores" for slot in lease.held)
     ]
-    return _listed([*(f"service {name!r}" for name in sorted(services)), *tasks])
+    return _listed([*(f"service {name!r}" for name in sorted(services)), *tasks]) or "the quarantine"
 
 
 def _listed(names: Iterable[str]) -> str:

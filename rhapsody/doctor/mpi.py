@@ -72,7 +72,7 @@ def _library(across_nodes: bool, seconds: float) -> Library | Finding:
 
 
 def _launch(session: Session, task: Task, library: Library, in_job: bool, budget: Budget) -> Iterator[Finding]:
-    ranks = f"{count(task.ranks or 0, 'rank')} of {library.name}"
+    ranks = f"{count(task._shape().ranks, 'rank')} of {library.name}"
     try:
         (results,) = together(session, [(task,)], budget.share(0.65 if in_job else 0.95))
     except Exception as error:

@@ -10,6 +10,8 @@ class Earlier:
     def __init__(self) -> None:
         self.results: dict[bytes, int] = {}
         """Each finished task's outcome, unless a later run has set about it again."""
+        self.superseded: dict[bytes, int] = {}
+        """The outcomes of those that it has set about again, and not finished."""
         self.with_files: set[bytes] = set()
         """The keys among these whose outcomes cannot be judged without a look at the file system."""
         self.unfinished: dict[bytes, float] = {}
@@ -47,7 +49,8 @@ class Earlier:
     def _submitted(self, record: records.Submitted) -> None:
         for task, key, _ in record.tasks:
             self._open[task] = key
-            self.results.pop(key, None)
+            if offset := self.results.pop(key, 0):
+                self.superseded[key] = offset
             self.unfinished.setdefault(key, record.time)
             if self.failed:
                 self.failed.pop(key, None)
@@ -63,6 +66,7 @@ class Earlier:
             return
         self.results[key] = offset
         self.unfinished.pop(key, None)
+        self.superseded.pop(key, None)
         if outcome.evidence or type(outcome.value) is not bytes:
             self.with_files.add(key)
         if outcome.task in self._lineages:

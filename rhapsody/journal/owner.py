@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rhapsody.errors import SpecError
 
 STALE_SECONDS = 90
 """An owner on another machine is gone when it has not touched its file for this long."""
+TOUCH_SECONDS = 2
 _CLAIM_SECONDS = 5
 """A claim that is not complete after this long was cut short."""
 
@@ -31,14 +33,14 @@ def owner_path(run_dir: str | Path) -> Path:
     return Path(run_dir, "owner")
 
 
-def claim(run_dir: Path) -> None:
+def claim(run_dir: Path) -> Owner:
     path = owner_path(run_dir)
     try:
         if path.exists():
             ended_job = _ended_job(run_dir)
             if not live_owner(run_dir, ended_job):
                 _remove_stale(run_dir, ended_job)
-        _write(path)
+        return _write(path)
     except FileExistsError:
         raise SpecError(
             f"{run_dir} is in use by {live_owner(run_dir) or 'another run'}. Wait for it, or use another run directory"
@@ -47,14 +49,15 @@ def claim(run_dir: Path) -> None:
         raise SpecError(f"cannot use {run_dir} as the run directory: {error.strerror}") from None
 
 
-def _write(path: Path) -> None:
-    file = path.open("xb")
+def _write(path: Path) -> Owner:
+    ours, file = _this_process(), path.open("xb")
     try:
         with file:
-            file.write(msgspec.json.encode(_this_process()))
+            file.write(msgspec.json.encode(ours))
     except OSError:
         path.unlink()
         raise
+    return ours
 
 
 def _ended_job(run_dir: Path) -> str | None:
@@ -72,14 +75,33 @@ def _read(run_dir: Path) -> Owner:
     return msgspec.json.decode(owner_path(run_dir).read_bytes(), type=Owner)
 
 
-def keep_fresh(run_dir: str | Path) -> None:
+def keep_fresh(run_dir: Path, keeper: Owner, on_deposed: Callable[[], object]) -> None:
+    """Another run takes the directory if this one seems dead, as when its node is cut off."""
+
     def touch() -> None:
         while True:
-            time.sleep(STALE_SECONDS / 10)
-            with suppress(OSError):
+            time.sleep(TOUCH_SECONDS)
+            with suppress(OSError, msgspec.DecodeError):
+                if _read(run_dir) != keeper:
+                    on_deposed()
                 os.utime(owner_path(run_dir))
 
     threading.Thread(target=touch, name="owner", daemon=True).start()
+
+
+def last_touch(run_dir: str) -> int | None:
+    """None when nobody owns the directory. The file is opened, since NFS would answer `stat` from its cache."""
+    try:
+        with owner_path(run_dir).open("rb") as file:
+            return os.fstat(file.fileno()).st_mtime_ns
+    except OSError:
+        return None
+
+
+def release(run_dir: Path, keeper: Owner) -> None:
+    with suppress(OSError, msgspec.DecodeError):
+        if _read(run_dir) == keeper:
+            owner_path(run_dir).unlink()
 
 
 def live_owner(run_dir: Path, ended_job: str | None = None) -> str | None:

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 GPU_UNITS = 10_000
 """One GPU in the ledger's integer units."""
+NODE_TIMEOUT = 15.0
+"""Within so many seconds a dead node is noticed."""
 
 
 class Shape(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
@@ -14,6 +16,10 @@ class Shape(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
     gpu_units: int = 0
     memory: int = 0
     ranks_per_node: int = 0
+    most_ranks: int = 0
+    """An attempt gets more than `ranks`, up to this many, if there is room when it starts."""
+    avoid: tuple[str, ...] = ()
+    """The nodes that a retry stays away from."""
 
 
 class NodeInfo(Struct, frozen=True, array_like=True):
@@ -78,3 +84,6 @@ class Place(Struct, frozen=True):
     slurm_gpus: dict[str, int] | None = None
     """How many GPUs the job has on each node. None when the run does not use Slurm."""
     site: Site = Site()
+    node_timeout: float = NODE_TIMEOUT
+    pulse_seconds: float = 0.0
+    """How often agents report their tasks' progress. 0 without a watchdog."""

@@ -110,6 +110,28 @@ class ScalingPolicy(Protocol):
         """How many a service with `(min, max)` should have. Asked ten times a second."""
 
 
+class NodeRecord(Struct):
+    """How recent attempts on some nodes have ended. Those of tasks that never succeeded do not count."""
+
+    attempts: float = 0
+    failures: float = 0
+    strikes: float = 0
+    """The failures of tasks that then succeeded on another node."""
+
+
+class WatchPolicy(Protocol):
+    kind: str
+    """`"watch"`."""
+    stall: float
+    """For how many seconds an attempt may show no progress."""
+
+    def lags(self, seconds: float, typical: float, cycle: float) -> bool:
+        """Whether a rank is slow that works for `seconds` in each `cycle`, where its peers need `typical`."""
+
+    def distrusts(self, node: NodeRecord, others: NodeRecord) -> bool:
+        """Whether to quarantine a node. Asked at each of its strikes."""
+
+
 class Host(Protocol):
     """The node agent, as a runtime sees it."""
 

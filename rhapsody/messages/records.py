@@ -95,6 +95,10 @@ class Progress(Message):
     """What the oldest request that does not fit is waiting for."""
     replayed: int = 0
     """Of those that are done."""
+    quarantined: dict[str, str] = field(default_factory=dict)
+    """Why, by node."""
+    stragglers: list[str] = field(default_factory=list)
+    """A sentence about each of the latest few."""
 
 
 class RunEnded(Message):

@@ -90,6 +90,8 @@ class Submission(Struct, array_like=True, gc=False):
     sandbox: str | None = None
     refusal: Failure | None = None
     lineage: Lineage | None = None
+    series: bytes = b""
+    """Names its checkpoints at any size, where `key` does not."""
 
 
 class Submit(Message):

@@ -63,6 +63,8 @@ class Failure(Message):
     exception: Blob | None = None
     origin: int = 0
     """The task whose failure led to this one."""
+    node: str = ""
+    """That of the rank which failed first."""
 
 
 CANCELLED = Failure("cancelled", "was cancelled")

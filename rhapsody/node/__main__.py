@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import sys
 from contextlib import suppress
 from functools import partial
@@ -12,8 +13,9 @@ from msgspec.structs import replace
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Join, NodeUp
-from rhapsody.node import enforce, forkserver, keeper, loop, machine
+from rhapsody.node import enforce, forkserver, keeper, loop, machine, rescue
 from rhapsody.node.agent import Agent
+from rhapsody.node.contact import Contact
 from rhapsody.node.daemons import RayDaemon, own_address
 from rhapsody.node.heartbeat import Heartbeat
 from rhapsody.wire import sockets
@@ -27,9 +29,11 @@ async def serve(join: Join, place: Place, heartbeat: Heartbeat) -> None:
     node = machine.discover(place.node, join.cpus[place.node], join.memory[place.node])
     enforce.adopt_run_environment(place)
     ray = RayDaemon(place, own_address(join.ray_address.rpartition(":")[0]), join.ray_address, join.ray_token)
+    contact = Contact(join.ray_address, place.node_timeout)
 
     async def connect() -> None:
         def on_commands(_: Channel, commands: list[Message]) -> None:
+            contact.renew()
             heartbeat.renew()  # the controller probes every second, so this also stops when that does
             for command in commands:
                 agent.handle(command)
@@ -39,6 +43,8 @@ async def serve(join: Join, place: Place, heartbeat: Heartbeat) -> None:
         controller = Channel(sock, on_commands, lambda _: loop.end(ended, "the controller is gone"))
         agent = Agent(place, len(node.cores), ray, controller.send)
         controller.send(NodeUp(node))
+        await contact.lost()
+        loop.end(ended, "the controller's node is out of reach")
 
     spawn(connect())
     await ended
@@ -63,6 +69,8 @@ def main() -> None:
     # There is no time to save after SIGTERM: Ray ends at it, and if srun has got it too, SIGKILL follows at once.
     run = partial(run_agent, join, place)
     say(keeper.keep(run, place.scratch, lifeline=0, on_sigterm=partial(say, keeper.TERMINATED)) or "has ended")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    rescue.stand_by(join, place, dict(os.environ), lifeline=0)
 
 
 main()

@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable
 from rhapsody import plugins
 from rhapsody.messages.allocation import Grant, Place, gpus_of
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import Heeding, Probe, Signalled, Stop
+from rhapsody.messages.control import Heeding, NodeLost, Probe, Signalled, Stop
 from rhapsody.messages.plugins import ReplicaRunner, Runner
 from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
 from rhapsody.messages.tasks import Evict, Kill, Outcome, Recall, Report, Run, Vacate, Vacated
+from rhapsody.messages.watch import Examine
 from rhapsody.node.daemons import RayDaemon
 from rhapsody.node.endpoints import Endpoints
 from rhapsody.node.guard import runtime_named
@@ -132,6 +133,11 @@ class Agent:
         self._signal: str | None = None
         self._heeding: set[int] = set()
         asyncio.get_running_loop().call_soon(self._watch_flags)
+        if place.pulse_seconds:
+            from rhapsody.node.pulses import PulseReader
+
+            self._pulses = PulseReader(place, tell)
+            spawn(self._pulses.report())
 
     def handle(self, command: Message) -> None:
         """A command about a lease or replica that is no longer here has crossed with the report of its end."""
@@ -163,6 +169,10 @@ class Agent:
             case Stop():
                 self._stopping = True
                 flags.put(self.place.scratch, flags.STOPPING)
+            case NodeLost():
+                flags.put(self.place.scratch, flags.LOST + command.node)
+            case Examine():
+                spawn(self._pulses.examine(command))
             case Probe():
                 self._tell(command)
 

@@ -1,4 +1,4 @@
-"""The process of the gateway, or of the store."""
+"""The process of the gateway, the store or the checkpoint daemon."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""The processes that a node starts on first use: the gateway, the store, and the one that hosts Ray."""
+"""The processes that a node starts on first use: its daemons, and the one that hosts Ray."""
 
 import asyncio
 import os
@@ -18,7 +18,6 @@ from rhapsody.wire.channel import Channel
 from rhapsody.wire.ray_settings import ray_settings, token_path
 
 RAY_START_SECONDS = 300
-_MOST_DEATHS = 10
 
 _KEEP_GPU_MASKS = {
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
@@ -29,8 +28,8 @@ _KEEP_GPU_MASKS = {
 class Daemon:
     """Its sockets are ours, so clients can connect before it is up, and while it is replaced."""
 
-    def __init__(self, place: Place, name: str, entry: str) -> None:
-        self._place, self._name, self._entry = place, name, entry
+    def __init__(self, place: Place, name: str, entry: str, most_deaths: int = 10) -> None:
+        self._place, self._name, self._entry, self._most_deaths = place, name, entry, most_deaths
         self._loop = asyncio.get_running_loop()
         self._listener = sockets.listen(place, name)
         self._ports: dict[str, socket.socket] = {}
@@ -79,7 +78,7 @@ class Daemon:
         self._link[1].close()
         self._deaths += 1
         self._loop.call_later(60, self._forgive)
-        if self._deaths > _MOST_DEATHS:
+        if self._deaths > self._most_deaths:
             raise RhapsodyError(f"the {self._name} on {self._place.node} has died {self._deaths} times in a minute")
         if os.path.isdir(self._place.scratch):  # or the keeper is clearing up
             self._start()

@@ -1,4 +1,4 @@
-"""The node's gateway and store, and the addresses at which its processes find them."""
+"""The node's gateway, store and checkpoint daemon, and the addresses at which its processes find them."""
 
 from contextlib import suppress
 
@@ -17,6 +17,8 @@ class Endpoints:
         self._place, self._ip = place, ray.ip
         self._gateway = Daemon(place, sockets.GATEWAY, "rhapsody.serving.gateway.gateway:Gateway")
         self._store = Daemon(place, sockets.STORE, "rhapsody.store.daemon:StoreDaemon")
+        # It keeps nothing that its successor lacks, so its deaths cost only time.
+        Daemon(place, sockets.CHECKPOINT, "rhapsody.checkpoint.daemon:CheckpointDaemon", most_deaths=200)
         secret = bytes.fromhex(tokens.derive(bytes.fromhex(ray.token), "http"))
         self._addresses = Addresses(secret, ray.ip, {STORE_VARIABLE: self._store.url(STORE, ray.ip)}, {})
         self._publish()

@@ -20,6 +20,8 @@ from rhapsody.wire import flags
 END = signal.SIGUSR2
 """Ends a keeper or its child. SIGTERM and SIGUSR1 come from Slurm, and leave the run time to stop."""
 TERMINATED = "got SIGTERM"
+_ABDICATION_CODE = 69
+ABDICATED = f"exited with code {_ABDICATION_CODE}"
 _LAST_WORDS_SECONDS = 8
 _staged: set[str] = set()
 """Outlasts the scratch folder, since a task that saw half of its data set might end with a wrong result."""
@@ -48,6 +50,13 @@ def keep(
         return _watch(child, scratch, beats, lifeline, on_sigterm)
     finally:
         sweep(scratch)
+
+
+def abdicate(cause: str) -> NoReturn:
+    """Ends the keeper's child at once, from any thread. It must write nothing more to the run directory."""
+    with suppress(OSError):
+        print(f"The controller gives up, since {cause}.", file=sys.stderr, flush=True)
+    os._exit(_ABDICATION_CODE)
 
 
 def sweep(scratch: str) -> None:

@@ -6,6 +6,8 @@ import os
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_FS = 0x200
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
+"""The C library has it only from 2.30 on."""
 
 _libc = ctypes.CDLL(None)
 
@@ -35,3 +37,11 @@ def own_working_directory() -> None:
 
 def flush_c_streams() -> None:
     _libc.fflush(None)
+
+
+def signal_main_thread(pid: int, signum: int) -> None:
+    """Any of its threads could take a signal that is sent to a stopped process."""
+    if number := _TGKILL.get(os.uname().machine):
+        _libc.syscall(number, pid, pid, signum)
+    else:
+        os.kill(pid, signum)

@@ -11,8 +11,8 @@ from rhapsody.client import failures, pickling
 from rhapsody.errors import SpecError
 from rhapsody.specs.units import format_size
 
-_KINDS = {"order": "decide", "scale": "replicas"}
-"""The method that a policy of each kind needs."""
+_KINDS = {"order": ("decide",), "scale": ("replicas",), "watch": ("lags", "distrusts")}
+"""The methods that a policy of each kind needs."""
 _MOST_BYTES = 80 * 1024
 """They go on a command line as Base64, where Linux takes 128 KiB for one argument."""
 
@@ -39,11 +39,12 @@ def _checked(policy: Any) -> Any:
         raise SpecError(f"policies: {policy.__name__} is a class. Pass an instance: {policy.__name__}(...)")
     if not isinstance(getattr(policy, "kind", None), str):
         raise SpecError(f"policies: {policy!r:.80} is not a policy, such as rhapsody.policies.Backfill()")
-    name, method = type(policy).__name__, _KINDS.get(policy.kind)
-    if method is None:
+    name = type(policy).__name__
+    if policy.kind not in _KINDS:
         raise SpecError(f"policies: {name} is of the kind {policy.kind!r}, but a session takes {', '.join(_KINDS)}")
-    if not callable(getattr(policy, method, None)):
-        raise SpecError(f"policies: {name} is of the kind {policy.kind!r}, so it needs a method {method}")
+    for method in _KINDS[policy.kind]:
+        if not callable(getattr(policy, method, None)):
+            raise SpecError(f"policies: {name} is of the kind {policy.kind!r}, so it needs a method {method}")
     return policy
 
 

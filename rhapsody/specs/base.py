@@ -2,11 +2,12 @@
 
 import os
 import shlex
+from contextlib import suppress
 from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated, Any, NoReturn, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from rhapsody.errors import SpecError
 from rhapsody.specs.units import parse_duration
@@ -71,6 +72,18 @@ Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_to_seconds)]
 Command = Annotated[tuple[Text, ...], Field(min_length=1), BeforeValidator(_split_command)]
 Paths = Annotated[tuple[Name, ...], BeforeValidator(one_or_many)]
+
+
+def number_or_range(given: object, lowest_min: int) -> int | tuple[int, int]:
+    if type(given) is int and 0 < given < 2**31:  # an adapter takes long to build
+        return given
+    with suppress(ValidationError):
+        if not isinstance(given, tuple | list):
+            return TypeAdapter[int](Positive).validate_python(given)
+        least, most = TypeAdapter[tuple[int, int]](tuple[Count, Positive]).validate_python(given)
+        if lowest_min <= least <= most:
+            return least, most
+    raise ValueError(f"give a whole number from 1, or (min, max) with {lowest_min} <= min <= max, not {given!r:.80}")
 
 
 class InvalidFields(SpecError):

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from rhapsody.messages.allocation import GPU_UNITS, Shape
-from rhapsody.specs.base import Count, FrozenDict, Name, Paths, Positive, Spec, Text, one_or_many
+from rhapsody.specs.base import Count, FrozenDict, Name, Paths, Positive, Spec, Text, number_or_range, one_or_many
 from rhapsody.specs.units import parse_size
 
 _MPI = re.compile(r"mpich|openmpi|pmi2|pmix(_v\d+)?|cray_shasta|mpi(exec|run).*|.*/.*")
@@ -16,11 +16,16 @@ _MPI = re.compile(r"mpich|openmpi|pmi2|pmix(_v\d+)?|cray_shasta|mpi(exec|run).*|
 class Resources(Spec):
     """What to hold. `cores`, `gpus` and `memory` are per rank."""
 
-    ranks: Positive | None = None
+    ranks: int | tuple[int, int] | None = None
     cores: Count = 1
     gpus: Annotated[float, Field(ge=0, lt=2**31)] = 0
     memory: Annotated[int, Field(lt=2**63), BeforeValidator(parse_size)] | None = None
     ranks_per_node: Positive | None = None
+
+    @field_validator("ranks", mode="plain")
+    @classmethod
+    def _ranks_or_range(cls, ranks: object) -> int | tuple[int, int] | None:
+        return None if ranks is None else number_or_range(ranks, lowest_min=1)
 
     @field_validator("gpus")
     @classmethod
@@ -38,7 +43,8 @@ class Resources(Spec):
     def _shape(self) -> Shape:
         # Rounded down, so that three thirds fit on one GPU.
         units = max(1, int(self.gpus * GPU_UNITS + 1e-6)) if self.gpus else 0
-        return Shape(self.ranks or 0, self.cores, units, self.memory or 0, self.ranks_per_node or 0)
+        least, most = self.ranks if isinstance(self.ranks, tuple) else (self.ranks or 0, 0)
+        return Shape(least, self.cores, units, self.memory or 0, self.ranks_per_node or 0, most * (most > least))
 
 
 class Environment(Spec):

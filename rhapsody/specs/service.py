@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from rhapsody import plugins
-from rhapsody.specs.base import Command, Count, FrozenDict, Positive, Seconds, Whole
+from rhapsody.specs.base import Command, Count, FrozenDict, Positive, Seconds, Whole, number_or_range
 from rhapsody.specs.resources import Environment, Resources
 
 _OF_A_MODEL = ("args", "kwargs")
@@ -70,13 +69,7 @@ class Service(Resources, Environment):
     @field_validator("replicas", mode="plain")
     @classmethod
     def _number_or_range(cls, replicas: Any) -> int | tuple[int, int]:
-        with suppress(ValidationError):
-            if not isinstance(replicas, tuple | list):
-                return TypeAdapter[int](Positive).validate_python(replicas)
-            least, most = TypeAdapter[tuple[int, int]](tuple[Count, Positive]).validate_python(replicas)
-            if least <= most:
-                return least, most
-        raise ValueError(f"give a number from 1, or (min, max) with min at most max, not {replicas!r:.80}")
+        return number_or_range(replicas, lowest_min=0)
 
     @field_validator("ready", "path")
     @classmethod
@@ -105,6 +98,8 @@ class Service(Resources, Environment):
                 raise ValueError(f"a pool cannot be named {self.name!r}: to a task, that is an installed runtime")
             if isinstance(self.replicas, tuple):
                 raise ValueError("a pool does not scale by itself, so replicas takes one number. Use its scale()")
+        if isinstance(self.ranks, tuple):
+            raise ValueError("a replica keeps its size, so ranks takes one number. For a range, use replicas")
         if self.command:
             self._refuse("this service runs a command", "model", *_OF_A_MODEL)
             self._refuse("each rank of a replica is a plain process", "mpi")

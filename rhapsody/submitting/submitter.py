@@ -109,6 +109,8 @@ class Submitter:
                 submission.lineage = Lineage(name)
                 if spec.sandbox:
                     submission.sandbox = os.path.join(self.tracker.run_dir, "sandboxes", name)
+            if prepared.series_prefix:
+                submission.series = self._keys.next(prepared.series_prefix + content)
         submission.key = self._keys.next(prepared.key_prefix + content)
         return submission
 

@@ -19,6 +19,8 @@ from rhapsody.submitting.cwd import cwd
 if TYPE_CHECKING:
     from rhapsody.specs.task import Task
 
+_PLAIN = hash_bytes(atoms_as_bytes((0, 0, None, None)))
+
 
 @dataclass(slots=True)
 class Prepared:
@@ -26,6 +28,8 @@ class Prepared:
     identity: bytes
     """What the template adds to a key, without its ranks and streams: a sandbox goes on at another size."""
     key_prefix: bytes
+    series_prefix: bytes
+    """For a function that has ranks or streams, the `key_prefix` that it would have without them."""
     executable_found: bool = False
     watched: bool = False
     """Whoever submits these raises the first failure, and drops the other futures."""
@@ -140,5 +144,7 @@ def _prepare(template: Template, snapshot: Snapshot | None, sandbox: bool = Fals
         sandbox,
     )
     identity = hash_bytes(atoms_as_bytes(fields))
-    rest = hash_bytes(atoms_as_bytes((template.shape.ranks, template.stdout, template.stderr)))
-    return Prepared(template, identity, identity + rest)
+    shape = template.shape
+    rest = hash_bytes(atoms_as_bytes((shape.ranks, shape.most_ranks, template.stdout, template.stderr)))
+    is_plain = rest == _PLAIN or snapshot is None
+    return Prepared(template, identity, identity + rest, b"" if is_plain else identity + _PLAIN)

@@ -14,6 +14,8 @@ HEEDS = "heeds-"
 """With a task's id: its function has looked at `stopping`, so it is worth waiting for."""
 SEEN = "seen-"
 """With a task's id: a process that its function has forked has seen `stopping` true."""
+LOST = "lost-"
+"""With a node's name: the ranks that were launched together with one there must end."""
 
 
 def put(scratch: str, flag: str) -> None:
@@ -35,6 +37,14 @@ def job_signal(scratch: str) -> str | None:
 
 
 def heeding(scratch: str) -> list[int]:
+    return [*map(int, _with_prefix(scratch, HEEDS))]
+
+
+def lost_nodes(scratch: str) -> list[str]:
+    return _with_prefix(scratch, LOST)
+
+
+def _with_prefix(scratch: str, prefix: str) -> list[str]:
     with suppress(OSError):
-        return [int(name.removeprefix(HEEDS)) for name in os.listdir(scratch) if name.startswith(HEEDS)]
+        return [name.removeprefix(prefix) for name in os.listdir(scratch) if name.startswith(prefix)]
     return []

@@ -17,10 +17,7 @@ _SETTINGS = {
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill our actors for what other tasks use
     "RAY_ROTATION_MAX_BYTES": str(4 << 20),  # its logs are in memory
     "RAY_ROTATION_BACKUP_COUNT": "1",
-    # A dead node is noticed in some 15 s, not in a minute.
     "RAY_health_check_initial_delay_ms": "0",
-    "RAY_health_check_period_ms": "1000",
-    "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_failure_threshold": "4",
 }
 
@@ -36,4 +33,9 @@ def token_path(place: Place) -> str:
 
 
 def ray_settings(place: Place) -> dict[str, str]:
-    return _SETTINGS | {"RAY_AUTH_TOKEN_PATH": token_path(place)}
+    # Four checks fail in 71% to 81% of the node timeout. A node that is only cut off has ended its work at 60%.
+    return _SETTINGS | {
+        "RAY_AUTH_TOKEN_PATH": token_path(place),
+        "RAY_health_check_period_ms": str(round(50 * place.node_timeout)),
+        "RAY_health_check_timeout_ms": str(round(140 * place.node_timeout)),
+    }

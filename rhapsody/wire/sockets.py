@@ -10,6 +10,7 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Dial
 from rhapsody.wire.frames import frame
 
+CHECKPOINT = "checkpoint"
 CONTROLLER = "controller"
 GATEWAY = "gateway"
 POOLS = "pools"

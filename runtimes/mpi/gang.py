@@ -136,6 +136,7 @@ class Gang(PreparingRunner):
         """Its peers may wait for it for ever, and their library's state is unknown, so the gang ends here."""
         rank = next(rank for rank, theirs in self._ranks.items() if theirs is channel)
         failure.message += f" (rank {rank} on {node})"
+        failure.node = node
         if not self._is_consequence(failure):
             self._broken, self._verdict = True, failure
             self._wait_for_launcher(_PEERS_SECONDS, self._end_after_output, self._loop.time() + _LAUNCHER_SECONDS)

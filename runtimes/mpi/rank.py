@@ -26,10 +26,12 @@ else:
 TABLE = "RHAPSODY_RANKS"
 STOP_ORDER = "RHAPSODY_STOP"
 """For a program with a `Restart`: the signal that stops it, or 0, and its timeout."""
+WATCHED = "RHAPSODY_WATCHED"
+"""For a program whose progress is watched: its task and attempt."""
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _AWAITED = (signal.SIGCHLD, signal.SIGIO, signal.SIGUSR1)
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _LOSS_SECONDS = 0.1, 0.5
 
 Row = tuple[str, tuple[int, ...], dict[str, str | None]]
 """A rank's node, affinity and variables, of which those that are None are removed."""
@@ -100,7 +102,7 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     env = {name: value for name, value in {**os.environ, **variables, **own}.items() if name and value is not None}
     env |= addresses.read(scratch).added_to(env)
     os.environ["PATH"] = env.get("PATH", os.defpath)  # where posix_spawnp looks
-    kills = oom.kills()
+    kills, attempt = oom.kills(), env.pop(WATCHED, "")
     signum, _, timeout = env.pop(STOP_ORDER, "0").partition(" ")
     # Slurm's warning goes to every process of a step, and must not kill a program that is stopped in another way.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN if timeout and int(signum) != signal.SIGUSR1 else signal.SIG_DFL)
@@ -114,15 +116,26 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
         program = os.posix_spawnp(argv[0], argv, env, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     except OSError as error:
         _fail(rank, node, f"could not start: {error}", 127)
-    if code := _wait(program, scratch, int(signum), time.monotonic() + float(timeout or "inf")):
+    others = {row[0] for row in rows} - {node}
+    if attempt:
+        from rhapsody.wire import pulses
+
+        pulses.announce(scratch, f"{attempt}.{rank}")
+    if code := _wait(program, scratch, int(signum), time.monotonic() + float(timeout or "inf"), others):
         why = oom.EXPLANATION if oom.explains(code, kills, scratch) else ""
         _fail(rank, node, f"ended with {code}{why}", code if code > 0 else 128 - code)
     os._exit(0)
 
 
-def _wait(program: int, scratch: str, stop_signal: int, deadline: float) -> int:
+def _wait(program: int, scratch: str, stop_signal: int, deadline: float, other_nodes: set[str]) -> int:
     while not (ended := os.waitpid(program, os.WNOHANG))[0]:
-        got = signal.sigtimedwait(_AWAITED, _LOOK_SECONDS) if stop_signal else signal.sigwaitinfo(_AWAITED)
+        if stop_signal or other_nodes:
+            got = signal.sigtimedwait(_AWAITED, _LOOK_SECONDS if stop_signal else _LOSS_SECONDS)
+        else:
+            got = signal.sigwaitinfo(_AWAITED)
+        if other_nodes and not other_nodes.isdisjoint(flags.lost_nodes(scratch)):
+            # The launcher may have been on that node, and Slurm takes minutes to end its step.
+            os.kill(program, signal.SIGKILL)
         if got and got.si_signo == signal.SIGIO:
             shared_memory.note(scratch, program)
         elif got and got.si_signo == signal.SIGUSR1:

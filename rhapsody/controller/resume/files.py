@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from functools import cache
 
 from rhapsody.client import stamps
-from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.tasks import Outcome, Submission, Template
 from rhapsody.messages.values import ByRank, Exited, Stored, Value
-from rhapsody.node.search_path import locate
+from rhapsody.node.changes import what_changed
 
 
 def may_write(template: Template, submission: Submission) -> bool:
@@ -55,17 +54,8 @@ class Inspection:
             if not os.path.exists(path):
                 yield f"its output {stamps.shown(path)} is gone"
         yield self.lacks(outcome.value)
-        if evidence is None:
-            return
-        for name, then in evidence.programs.items():
-            try:
-                now = locate(name, template, self._place)
-            except RhapsodyError:
-                now = None
-            if now != then:
-                yield f"{stamps.shown(name)} is no longer {stamps.shown(then)}"
-        for path, stamp in evidence.files.items():
-            yield stamps.complaint(path, stamp, self._stamp(path))
+        if evidence:
+            yield what_changed(evidence, template, self._place, self._stamp)[1]
 
 
 def _stored_parts(value: Value | None) -> list[Stored]:

@@ -102,6 +102,7 @@ class Intake:
             if verdict:
                 replays.reasons[given.task] = verdict
             if offset:
+                self._earlier.superseded[given.key] = offset
                 before = self.judge.outcome_at(offset)
                 found = frozenset(before.evidence.files if before.evidence else ())
                 self.dossiers.tried[given.task] = Try(before.start, before.end, found)

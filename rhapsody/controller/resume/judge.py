@@ -87,11 +87,21 @@ class Judge:
 
     def set_basis(self, template: Template, given: Submission, lineage: Lineage) -> None:
         """It is the latest event that makes stale whatever the task had begun before."""
-        ended = [self._recorder.offset(dependency) or self._this_run for dependency in given.needs + given.after]
-        of_dependencies = self.run_of(max(ended)) if ended else 0
+        of_dependencies = self._last_run_of_dependencies(given)
         own = self._this_run if template.resume is False else self._earlier.finished_lineages.get(lineage.name, 0)
         lineage.basis = f"{self._earlier.epoch} {max(own, of_dependencies)}"
         lineage.dependency_ran = of_dependencies > own
+
+    def epoch_and_run(self) -> tuple[float, int]:
+        return self._earlier.epoch, self._this_run
+
+    def stale_before(self, template: Template, given: Submission) -> tuple[int, str]:
+        """Checkpoints that were begun before this offset in the journal are stale, for this reason."""
+        return max(
+            (self._last_run_of_dependencies(given), "a task on which it depends has run again"),
+            (self._earlier.superseded.get(given.key, 0), "it had finished, and did not replay"),
+            (self._this_run if template.resume is False else 0, "it has resume=False"),
+        )
 
     def run_of(self, offset: int) -> int:
         """Where the run begins that wrote a record."""
@@ -101,6 +111,10 @@ class Judge:
         outcome = self._recorder.read(offset)
         assert isinstance(outcome, Outcome)
         return outcome
+
+    def _last_run_of_dependencies(self, given: Submission) -> int:
+        ended = [self._recorder.offset(dependency) or self._this_run for dependency in given.needs + given.after]
+        return self.run_of(max(ended)) if ended else 0
 
     def _each_time(self, given: Submission, reason: str) -> str:
         self.repeating.add(given.task)

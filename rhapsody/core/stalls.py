@@ -1,0 +1,139 @@
+"""Attempts that show no progress, and ranks that straggle."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from rhapsody.core.diagnosis import diagnose
+from rhapsody.core.leases import Lease, Leases
+from rhapsody.core.paces import Paces
+from rhapsody.core.tasks import Tasks
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Notice
+from rhapsody.messages.plugins import WatchPolicy
+from rhapsody.messages.watch import CheckpointWaits, Condemn, Examine, Examined, Finding, Pulse, Pulses
+from rhapsody.specs.units import format_duration
+
+_START_SECONDS = 60.0
+"""The least that a later attempt gets for its first sign of progress, since it may start on a cold node."""
+_MOST_STRAGGLERS = 10
+
+
+@dataclass(slots=True, eq=False)
+class _Watched:
+    lease: Lease
+    attempt: int
+    last_sign: float
+    """Or the end of the last wait that was not its fault."""
+    excused: float
+    has_signalled: bool = False
+    progress: str = ""
+    reports: dict[str, tuple[float, list[Pulse]]] = field(default_factory=dict)
+    paces: Paces = field(default_factory=Paces)
+    stalled_for: float = 0.0
+    unexamined: set[str] = field(default_factory=set)
+    findings: list[Finding] = field(default_factory=list)
+
+
+class Stalls:
+    """It goes by what agents have measured. So a node that falls silent, or a late controller, stalls nothing."""
+
+    def __init__(self, policy: WatchPolicy | None, tasks: Tasks, leases: Leases, is_excused: Callable[[int], bool]):
+        self.stragglers: deque[str] = deque(maxlen=_MOST_STRAGGLERS)
+        self._policy, self._tasks, self._leases, self._is_excused = policy, tasks, leases, is_excused
+        self._watched: dict[int, _Watched] = {}
+        self._on_node: dict[str, set[int]] = {}
+        self._first_signs: dict[int, float] = {}
+        """How long each task that is known to show its progress has taken to begin with that."""
+        self._waits = CheckpointWaits([], {})
+
+    def on_pulses(self, event: Pulses, now: float) -> tuple[()]:
+        by_task: dict[int, list[Pulse]] = {}
+        for pulse in event.pulses:
+            if watched := self._watch(pulse, now):
+                by_task.setdefault(pulse.task, []).append(pulse)
+                watched.last_sign = max(watched.last_sign, now - pulse.quiet)
+                watched.progress = pulse.progress or watched.progress
+                if pulse.first_sign is not None:
+                    watched.has_signalled, self._first_signs[pulse.task] = True, pulse.first_sign
+        for task in self._on_node.get(event.node, set()) - by_task.keys():
+            if watched := self._watched.get(task):
+                watched.reports.pop(event.node, None)
+        self._on_node[event.node] = set(by_task)
+        for task, pulses in by_task.items():
+            self._watched[task].reports[event.node] = now, pulses
+        return ()
+
+    def on_checkpoint_waits(self, event: CheckpointWaits, now: float) -> tuple[()]:
+        self._waits = event
+        return ()
+
+    def on_tick(self, now: float, is_stopping: bool) -> Iterator[Message]:
+        for task in [task for task in self._first_signs if task not in self._tasks.unfinished]:
+            del self._first_signs[task]
+        for task, watched in list(self._watched.items()):
+            if self._leases.of_attempt(self._tasks.unfinished.get(task), watched.attempt) is not watched.lease:
+                del self._watched[task]
+            elif is_stopping or task in self._waits.for_storage or self._is_excused(task):
+                watched.last_sign = watched.excused = now
+                watched.paces.forget()
+            elif not watched.stalled_for:
+                yield from self._review(task, watched)
+
+    def on_examined(self, event: Examined) -> Condemn | None:
+        """A node that does not answer is soon known to be lost, and that ends the attempt."""
+        watched = self._watched.get(event.task)
+        if watched is None or watched.attempt != event.attempt or event.node not in watched.unexamined:
+            return None
+        watched.findings += event.findings
+        watched.unexamined.remove(event.node)
+        if watched.unexamined:
+            return None
+        failure = diagnose(watched.findings, watched.lease, watched.stalled_for)
+        if wait := self._waits.for_peers.get(event.task):
+            failure.message += f". It was waiting for {wait}"
+        return Condemn(event.task, event.attempt, failure)
+
+    def describe(self, task: int, now: float) -> str:
+        """Ends a sentence about a running task."""
+        if task in self._waits.for_storage:
+            return ", and waits for a checkpoint to be copied"
+        if wait := self._waits.for_peers.get(task):
+            return f", and waits for {wait}"
+        if (watched := self._watched.get(task)) and watched.has_signalled:
+            progress = watched.progress and f" ({watched.progress})"
+            return f", and last made progress{progress} {format_duration(now - watched.last_sign)} ago"
+        return ""
+
+    def _watch(self, pulse: Pulse, now: float) -> _Watched | None:
+        watched = self._watched.get(pulse.task)
+        if watched is None or watched.attempt != pulse.attempt:
+            if not (lease := self._leases.of_attempt(self._tasks.unfinished.get(pulse.task), pulse.attempt)):
+                return None
+            watched = self._watched[pulse.task] = _Watched(lease, pulse.attempt, now - pulse.quiet, now - pulse.quiet)
+        return watched
+
+    def _review(self, task: int, watched: _Watched) -> Iterator[Message]:
+        policy = self._policy
+        if policy is None or not watched.reports or task not in self._first_signs:
+            return
+        allowed = policy.stall
+        if not watched.has_signalled:
+            allowed = max(allowed, _START_SECONDS) + 2 * self._first_signs[task]
+        quiet = min(heard for heard, _ in watched.reports.values()) - watched.last_sign
+        # The others may go on beating while they poll for it.
+        for heard, pulses in watched.reports.values():
+            for pulse in pulses:
+                if pulse.beats:
+                    quiet = max(quiet, min(pulse.busy_and_quiet, heard - watched.excused))
+        if quiet > allowed:
+            watched.stalled_for, watched.unexamined = allowed, {slot.node for slot in watched.lease.grant}
+            yield from (Examine(node, task, watched.attempt) for node in sorted(watched.unexamined))
+        elif len(watched.lease.grant) > 1:
+            pulses = [pulse for _, pulses in watched.reports.values() for pulse in pulses]
+            for rank, seconds, typical in watched.paces.stragglers(pulses, policy):
+                self.stragglers.append(
+                    f"rank {rank} of {watched.lease.running.label} on {watched.lease.grant[rank].node} is a straggler: "
+                    f"it works for {seconds:.3g} s a step, and its peers for {typical:.3g} s"
+                )
+                yield Notice(self.stragglers[-1])
