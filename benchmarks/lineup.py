@@ -260,6 +260,27 @@ RACES = [
         group="store",
         rivals=1,
     ),
+    Race(
+        "checkpoint",
+        "512 MiB of state",
+        "",
+        [
+            Target("at most", 1.25, "a plain copy's time, to save", ["ms for a plain copy"], "ms that `save` blocks"),
+            Target("at least", 3, "as long in `async_save`", ["ms that `save` blocks"], "ms that `async_save` blocks"),
+            Target("at least", 2, "as long in `torch.load`", ["ms to `restore`"], "ms for `torch.load`"),
+        ],
+        group="faults",
+    ),
+    Race(
+        "recovery",
+        "From a rank's kill to computing again",
+        "",
+        [
+            Target("at most", 1000, f"ms beyond its start, with {kind}", figure=f"ms beyond the start, {kind}")
+            for kind in ("MPI", "torch")
+        ],
+        group="faults",
+    ),
 ]
 HEATS = [Heat(race, entrant) for race in RACES for entrant in (RHAPSODY, *race.peers)]
 RACE_NAMES = list(dict.fromkeys([race.group for race in RACES] + [race.name for race in RACES]))

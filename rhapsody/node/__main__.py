@@ -70,7 +70,7 @@ def main() -> None:
     run = partial(run_agent, join, place)
     say(keeper.keep(run, place.scratch, lifeline=0, on_sigterm=partial(say, keeper.TERMINATED)) or "has ended")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    rescue.stand_by(join, place, dict(os.environ), lifeline=0)
+    rescue.stand_by(join, place, lifeline=0)
 
 
 main()

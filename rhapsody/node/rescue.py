@@ -3,6 +3,7 @@
 It may be this node that is cut off. The run directory tells, since a live controller keeps touching its owner file.
 """
 
+import os
 import select
 import time
 from contextlib import suppress
@@ -13,7 +14,6 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Join
 from rhapsody.node.contact import is_reachable
 from rhapsody.slurm import requeue
-from rhapsody.slurm.job import job_id
 
 _TURN_SECONDS = 10.0
 """Between the nodes, so that Slurm is asked by one, or by the next if that one cannot."""
@@ -21,7 +21,7 @@ _ABDICATION_SECONDS = 60.0
 """Beyond the node timeout, how long a controller may take to find that it is the one that is cut off."""
 
 
-def stand_by(join: Join, place: Place, env: dict[str, str], lifeline: int) -> None:
+def stand_by(join: Join, place: Place, lifeline: int) -> None:
     """Returns when the controller is known to live, the run has ended, or the job has been dealt with."""
 
     def goes_on_for(seconds: float) -> bool:
@@ -34,9 +34,9 @@ def stand_by(join: Join, place: Place, env: dict[str, str], lifeline: int) -> No
 
     turn = [node for node in join.cpus if node != place.head].index(place.node)
     stillness = max(place.node_timeout / 2, 3 * owner.TOUCH_SECONDS) + turn * _TURN_SECONDS
-    job, began, seen = job_id(env), time.monotonic(), None
+    job, began, seen = os.environ["SLURM_JOB_ID"], time.monotonic(), None
     touched = began
-    while job and goes_on_for(0.5):
+    while goes_on_for(0.5):
         now, latest = time.monotonic(), owner.last_touch(place.run_dir)
         if latest is None or touched - began > place.node_timeout + _ABDICATION_SECONDS:
             return
@@ -44,7 +44,7 @@ def stand_by(join: Join, place: Place, env: dict[str, str], lifeline: int) -> No
             seen, touched = latest, now
         elif now - touched > stillness:
             try:
-                requeue.start_over(job, place.head, int(env.get("SLURM_RESTART_COUNT") or 0), say)
+                requeue.start_over(job, place.head, int(os.environ.get("SLURM_RESTART_COUNT") or 0), say)
             except RhapsodyError as error:
                 say(str(error))
             return

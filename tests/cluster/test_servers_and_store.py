@@ -9,7 +9,7 @@ NODES = ["n01", "n02", "n03"]
 
 @pytest.fixture(scope="module")
 def seen(job):
-    return job("servers_and_store.py", "-N3 --exclusive --no-kill")
+    return job("servers_and_store.py", "-N3 --exclusive --no-kill", before="RHAPSODY_NODE_TIMEOUT=8")
 
 
 def test_each_node_has_its_own_url_for_all_replicas(seen):

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from rhapsody.core.attempts import MOST_LOSSES
 from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.allocation import GPU_UNITS, Shape
@@ -90,6 +92,8 @@ class Witness:
         assert (run.grant, run.template.shape) == (first.grant, first.template.shape)
         assert all(slot.node in self.cluster.nodes for slot in run.grant)
         shape = run.template.shape
+        assert not any(slot.node in shape.avoid for slot in run.grant)
+        assert run.replica or not any(slot.node in self.cluster.core.ledger.closed for slot in run.grant)
         assert bool(run.replica) == bool(run.template.pool)
         if run.replica:
             plan = self.replicas[run.replica].plan
@@ -101,7 +105,10 @@ class Witness:
             assert set(full) <= {shape.ranks_per_node} and last <= shape.ranks_per_node
         for attempt in run.attempts:
             task = self.cluster.tasks[attempt.task]
-            assert task.template is run.template and attempt.task not in self.settled and not task.terminated
+            declared = task.template.shape
+            assert replace(run.template, shape=declared) == task.template
+            assert declared.ranks <= shape.ranks <= max(declared.ranks, declared.most_ranks)
+            assert attempt.task not in self.settled and not task.terminated
             assert attempt.number == len(task.retried) + 1
             for dependency in set(task.dependencies) - {attempt.follows}:
                 outcome = self.cluster.tasks[dependency].outcome

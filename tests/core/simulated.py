@@ -10,6 +10,7 @@ from itertools import count
 import invariants
 
 from rhapsody.core.core import Core
+from rhapsody.core.quarantine import AVOID_SECONDS
 from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.allocation import GPU_UNITS, NodeInfo, Shape
 from rhapsody.messages.values import Failure
@@ -26,7 +27,8 @@ def node(name, cores, gpus=0, memory=8):
 
 
 def shape(ranks=0, cores=1, gpus=0, memory=0, ranks_per_node=0):
-    return Shape(ranks, cores, int(gpus * GPU_UNITS), memory * GIB, ranks_per_node)
+    least, most = ranks if isinstance(ranks, tuple) else (ranks, 0)
+    return Shape(least, cores, int(gpus * GPU_UNITS), memory * GIB, ranks_per_node, most)
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Worker:
 
     node: str
     lease: int
+    ranks: int
     pending: deque = field(default_factory=deque)
     started: bool = False
     verdict: Failure | None = None
@@ -69,10 +72,10 @@ class Replica:
 
 
 class Cluster:
-    def __init__(self, *nodes, checked=True, policy=None, most_steps=None):
+    def __init__(self, *nodes, checked=True, policy=None, most_steps=None, watchdog=None):
         self.nodes = {info.name: info for info in nodes}
         self.now = 0.0
-        self.core = Core(list(nodes), policy or Backfill(), self.now, most_steps, Autoscale())
+        self.core = Core(list(nodes), policy or Backfill(), self.now, most_steps, Autoscale(), watchdog)
         self.witness = invariants.Witness(self) if checked else None
         self.tasks, self.workers, self.replicas = {}, {}, {}
         self.to_node = {name: deque() for name in self.nodes}
@@ -218,7 +221,8 @@ class Cluster:
     def deliver_to(self, name):
         match command := self.to_node[name].popleft():
             case tasks.Run():
-                self.workers.setdefault(command.lease, Worker(name, command.lease)).pending += command.attempts
+                worker = self.workers.setdefault(command.lease, Worker(name, command.lease, len(command.grant)))
+                worker.pending += command.attempts
             case tasks.Recall() if (worker := self.workers.get(command.lease)) and not worker.verdict:
                 self._report(worker, keep=1)
             case tasks.Kill() if (worker := self.workers.get(command.lease)) and not worker.verdict:
@@ -333,13 +337,15 @@ class Cluster:
         for _ in range(10_000):
             self.tick(0.001)
             self.settle()
-            if not self.workers and self.unfinished() and self.core.extras.all:
+            if self.core.quarantine and self.core.quarantine.holds_back_retries():
+                self.tick(AVOID_SECONDS)
+            elif not self.workers and self.unfinished() and self.core.extras.all:
                 self._calm_down()
             elif not self.workers:
                 return
             for task, worker in self.running().items():
                 if any(self.tasks[other].parent == (task, worker.pending[0].number) for other in self.unfinished()):
-                    for rank in range(self.tasks[task].template.shape.ranks or 1):
+                    for rank in range(worker.ranks):
                         self.lend(task, rank)
                 elif worker.lent:
                     for rank in sorted(worker.lent):

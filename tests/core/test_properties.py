@@ -12,9 +12,14 @@ from rhapsody.core.ledger import Ledger
 from rhapsody.messages import control
 from rhapsody.messages.tasks import Run
 from rhapsody.messages.values import Failure
-from rhapsody.policies import FairShare
+from rhapsody.policies import FairShare, Watchdog
 
 SERVICES = "abc"
+
+
+class Suspicious(Watchdog):
+    def distrusts(self, node, others):
+        return True
 
 
 def seeded(examples):
@@ -38,7 +43,8 @@ def task_fields(run, rng, parent=None):
     fields = resources(rng) | {"name": rng.choice("xy"), "retries": rng.choice([0, 1, 2]), "parent": parent}
     fields |= {"priority": rng.choice([0, 0, 0, 1]), "estimate": rng.choice([None, None, 0.001, 10])}
     if rng.random() < 0.4:
-        fields |= {"ranks": rng.randint(1, 5), "ranks_per_node": rng.choice([0, 0, 1, 2])}
+        fields |= {"ranks": rng.choice([rng.randint(1, 5), (rng.randint(1, 3), 6)])}
+        fields |= {"ranks_per_node": rng.choice([0, 0, 1, 2])}
     known = [id_ for id_, task in run.tasks.items() if (task.parent and task.parent[0]) == parent][-8:]
     for kind in ("needs", "after"):
         fields[kind] = [task for _ in range(rng.choice([0, 0, 0, 1, 2])) for task in some(rng, known)]
@@ -65,7 +71,7 @@ def submit_to_pool(run, rng):
 
 def be_parent(run, rng):
     for task in some(rng, [task for task in run.running() if task not in run.reclaiming()]):
-        rank = rng.randrange(run.tasks[task].template.shape.ranks or 1)
+        rank = rng.randrange(run.running()[task].ranks)
         if rank in run.running()[task].lent:
             run.reclaim(task, rank)
         elif len(run.core.tasks.unfinished) < 30:
@@ -236,7 +242,7 @@ def run_out_of_time(run):
 def play(sizes, seed, steps):
     rng = Random(seed)
     policy, most_steps = rng.choice([None, None, FairShare({"x": 2})]), rng.choice([None, None, 1, 2])
-    run = Cluster(*nodes_of(sizes), policy=policy, most_steps=most_steps)
+    run = Cluster(*nodes_of(sizes), policy=policy, most_steps=most_steps, watchdog=rng.choice([None, Suspicious(60)]))
     # Each run leaves some kinds of event out, and so goes deeper into the others.
     weights = ALWAYS | {action: weight for action, weight in SOMETIMES.items() if rng.random() < 0.75}
     for _ in range(steps):

@@ -244,7 +244,7 @@ def test_fit_is_checked_again_when_a_node_is_lost(lost):
     run.settle()
     run.lose(lost)
     run.settle()
-    assert [run.state(task) for task in (running, queued, narrow)] == ["node_lost", "unfit", "running"]
+    assert [run.state(task) for task in (running, queued, narrow)] == ["node_lost", "node_lost", "running"]
     assert run.failure(running).message.startswith(f"lost its node {lost}")
     assert "It cannot run again: it asks for 4 ranks of 1 core" in run.failure(running).message
 

@@ -33,7 +33,7 @@ from rhapsody.specs.units import format_duration
 from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
 
-_LONG_FOR_PEERS, _LONG_FOR_STORAGE = 10.0, 120.0
+_MOMENT, _LONG_FOR_PEERS, _LONG_FOR_STORAGE = 0.1, 10.0, 120.0
 _NO_EVIDENCE = msgpack.encode(Evidence())
 
 
@@ -47,9 +47,8 @@ class _Account:
     saving: Saving | None = None
     restoring: Restoring | None = None
     has_restored: bool = False
-    questions: int = 0
-    """Unanswered ones."""
-    held_since: float = 0.0
+    asked: dict[int, float] = field(default_factory=dict)
+    """When each rank has asked that still lacks its answer."""
     has_said_why: bool = False
 
     def end_attempt(self) -> None:
@@ -116,8 +115,8 @@ class Desk:
     def on_tick(self) -> None:
         now, waits = time.monotonic(), CheckpointWaits([], {})
         for task, account in self._accounts.items():
-            if not account.questions:
-                account.held_since, account.has_said_why = now, False
+            if (held := now - min(account.asked.values(), default=now)) < _MOMENT:
+                account.has_said_why = False
                 continue
             if account.saving and account.saving.awaited:
                 key, _ = min(account.saving.awaited.values())
@@ -126,7 +125,7 @@ class Desk:
             else:
                 what, long = f"its checkpoint to reach a partner node or {account.levels.path}", _LONG_FOR_STORAGE
                 waits.for_storage.append(task)
-            if now - account.held_since > long and not account.has_said_why:
+            if held > long and not account.has_said_why:
                 account.has_said_why = True
                 account.levels.say(f"has waited {format_duration(long)} for {what}")
         if waits.for_peers:
@@ -137,7 +136,7 @@ class Desk:
 
     async def _answer(self, question: RankQuestion) -> Any:
         account = self._accounts.get(question.task) or self._open(self._running(question))
-        account.questions += 1
+        account.asked[question.rank] = began = time.monotonic()
         try:
             if trouble := await asyncio.shield(account.opened):
                 raise RhapsodyError(trouble)
@@ -159,7 +158,8 @@ class Desk:
             account.has_restored |= found is not None
             return found
         finally:
-            account.questions -= 1
+            if account.asked.get(question.rank) == began:  # or the next attempt has asked since
+                del account.asked[question.rank]
 
     def _running(self, question: RankQuestion) -> TaskState:
         task = self._core.tasks.unfinished.get(question.task)
