@@ -265,9 +265,13 @@ RACES = [
         "512 MiB of state",
         "",
         [
-            Target("at most", 1.25, "a plain copy's time, to save", ["ms for a plain copy"], "ms that `save` blocks"),
-            Target("at least", 3, "as long in `async_save`", ["ms that `save` blocks"], "ms that `async_save` blocks"),
-            Target("at least", 2, "as long in `torch.load`", ["ms to `restore`"], "ms for `torch.load`"),
+            Target(side, bound, f"{words}, in {n} tensors", [f"{against}, {n} tensors"], f"{figure}, {n} tensors")
+            for side, bound, words, against, figure in (
+                ("at most", 1.25, "a plain copy's time to save", "ms for a plain copy", "ms that `save` blocks"),
+                ("at least", 3, "as long in `async_save`", "ms that `save` blocks", "ms that `async_save` blocks"),
+                ("at least", 2, "as long in `torch.load`", "ms to `restore`", "ms for `torch.load`"),
+            )
+            for n in (4, 32)
         ],
         group="faults",
     ),

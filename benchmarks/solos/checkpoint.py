@@ -11,16 +11,21 @@ from workloads import check
 
 import rhapsody as rh
 
-TENSORS, ELEMENTS, PER_PAGE = 32, 4 << 20, 1024
+ELEMENTS, PER_PAGE = (512 << 20) // 4, 1024
 ROUNDS = 9
 
 
 def checkpoint(scratch: Path) -> dict[str, list[float]]:
-    with rh.Session(scratch / "run", cores=2) as session:
-        return session.submit(_measure, scratch).result()
+    """The C library reuses the memory of tensors under 32 MiB, and gets fresh pages for larger ones."""
+    figures = {}
+    for tensors in (4, 32):
+        with rh.Session(scratch / f"run{tensors}", cores=2) as session:
+            measured = session.submit(_measure, str(scratch), tensors).result()
+        figures |= {f"{figure}, {tensors} tensors": rounds for figure, rounds in measured.items()}
+    return figures
 
 
-def _measure(scratch: Path) -> dict[str, list[float]]:
+def _measure(scratch: str, tensors: int) -> dict[str, list[float]]:
     import numpy as np
     import torch
     import torch.distributed.checkpoint as dcp
@@ -40,9 +45,9 @@ def _measure(scratch: Path) -> dict[str, list[float]]:
         return [tensor[::PER_PAGE].mean().item() for tensor in load().values()]
 
     warnings.simplefilter("ignore")  # that there is no process group
-    ours, file, figures = rh.context().checkpoint, scratch / "state.pt", defaultdict(list)
-    state = {f"layer{number}": torch.zeros(ELEMENTS) for number in range(TENSORS)}
-    kept = {name: np.ones(ELEMENTS, np.float32) for name in state}
+    ours, file, figures = rh.context().checkpoint, f"{scratch}/state.pt", defaultdict(list)
+    state = {f"layer{number}": torch.zeros(ELEMENTS // tensors) for number in range(tensors)}
+    kept = {name: np.ones(ELEMENTS // tensors, np.float32) for name in state}
     for step in range(1 + ROUNDS):
         for tensor in state.values():
             tensor.fill_(step)
@@ -50,7 +55,7 @@ def _measure(scratch: Path) -> dict[str, list[float]]:
         timed("ms that `save` blocks" if step else "ms that the first `save` blocks", ours.save, step, state)
         ours.wait()
     for step in range(1 + ROUNDS):
-        timed("ms that `async_save` blocks", dcp.async_save, state, checkpoint_id=scratch / f"dcp{step % 2}").result()
+        timed("ms that `async_save` blocks", dcp.async_save, state, checkpoint_id=f"{scratch}/dcp{step % 2}").result()
     torch.save(state, file)
     loads = {
         "ms to `restore`": lambda: ours.restore()[1],
@@ -59,5 +64,5 @@ def _measure(scratch: Path) -> dict[str, list[float]]:
     }
     for _ in range(1 + ROUNDS):
         for figure, load in loads.items():
-            check([ROUNDS] * TENSORS, timed(figure, in_memory, load))
+            check([ROUNDS] * tensors, timed(figure, in_memory, load))
     return {figure: rounds[-ROUNDS:] for figure, rounds in figures.items()}

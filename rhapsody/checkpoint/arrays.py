@@ -49,15 +49,21 @@ def as_stored(value: Any) -> tuple[str, tuple[int, ...], int]:
     return (_PAIRS[name], (*shape, 2), size) if name in _PAIRS else ("U8", (*shape, value.dtype.itemsize), size)
 
 
+def flat_bytes(value: Any) -> Bytes | None:
+    """Its own memory, if that is the CPU's and holds it as the file will."""
+    if isinstance(value, np.ndarray):
+        return value.reshape(-1).view(np.uint8) if value.flags.c_contiguous else None
+    if value.device.type != "cpu" or not value.is_contiguous() or value.is_conj() or value.is_neg():
+        return None
+    flat: Bytes = value.detach().as_strided([value.numel()], [1]).view(sys.modules["torch"].uint8).numpy()
+    return flat
+
+
 def copy_into(target: Bytes, value: Any) -> None:
     if isinstance(value, np.ndarray):
         np.copyto(target.view(value.dtype).reshape(value.shape), value)
-        return
-    torch, tensor = sys.modules["torch"], value.detach()
-    if tensor.device.type == "cpu" and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        np.copyto(target, tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy())  # memcpy beats `copy_`
     else:
-        torch.from_numpy(target).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        sys.modules["torch"].from_numpy(target).view(value.dtype).view(value.shape).copy_(value.detach())
 
 
 def item_size(array: Array) -> int:

@@ -1,7 +1,9 @@
 """From a state to the image of its file."""
 
+import os
 import sys
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from math import isfinite
 from typing import Any
 
@@ -16,6 +18,7 @@ from rhapsody.messages.checkpoints import Block
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _MOST_DEPTH = 64
 _LONGEST_TEXT = 1024
+_BYTES_PER_THREAD, _MOST_THREADS = 16 << 20, 8
 
 
 class Encoded:
@@ -38,10 +41,14 @@ class Encoded:
     def write(self, buffer: arrays.Bytes) -> None:
         start = len(self._header)
         buffer[:start] = np.frombuffer(self._header, np.uint8)
+        copies = []
         for name, entry in self._entries.items():
-            begin, end = entry.data_offsets
-            if end > begin:
-                arrays.copy_into(buffer[start + begin : start + end], self._values[name])
+            if len(target := buffer[start + entry.data_offsets[0] : start + entry.data_offsets[1]]):
+                if (source := arrays.flat_bytes(self._values[name])) is None:
+                    arrays.copy_into(target, self._values[name])
+                else:
+                    copies.append((target, source))
+        _copy_all(copies)
 
     def _node(self, value: Any, path: tuple[object, ...]) -> image.Node:
         if _is_plain(value):
@@ -94,6 +101,20 @@ class Encoded:
         while name in self._values or name == image.RESERVED_NAME:
             name += "'"
         return name
+
+
+def _copy_all(copies: list[tuple[arrays.Bytes, arrays.Bytes]]) -> None:
+    """On all of the rank's cores, since one cannot keep the memory busy."""
+    size = sum(len(target) for target, _ in copies)
+    threads = min(len(os.sched_getaffinity(0)), size // _BYTES_PER_THREAD, _MOST_THREADS)
+    if threads < 2:
+        for target, source in copies:
+            np.copyto(target, source)
+        return
+    most = -(size // -threads)
+    pieces = [(to[at : at + most], of[at : at + most]) for to, of in copies for at in range(0, len(to), most)]
+    with ThreadPoolExecutor(threads, "rhapsody copy") as pool:
+        list(pool.map(np.copyto, *zip(*pieces, strict=True)))
 
 
 def _is_plain(value: object) -> bool:

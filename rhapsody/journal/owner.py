@@ -89,15 +89,6 @@ def keep_fresh(run_dir: Path, keeper: Owner, on_deposed: Callable[[], object]) -
     threading.Thread(target=touch, name="owner", daemon=True).start()
 
 
-def last_touch(run_dir: str) -> int | None:
-    """None when nobody owns the directory. The file is opened, since NFS would answer `stat` from its cache."""
-    try:
-        with owner_path(run_dir).open("rb") as file:
-            return os.fstat(file.fileno()).st_mtime_ns
-    except OSError:
-        return None
-
-
 def release(run_dir: Path, keeper: Owner) -> None:
     with suppress(OSError, msgspec.DecodeError):
         if _read(run_dir) == keeper:

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Join, NodeUp
-from rhapsody.node import enforce, forkserver, keeper, loop, machine, rescue
+from rhapsody.node import enforce, forkserver, keeper, loop, machine
 from rhapsody.node.agent import Agent
 from rhapsody.node.contact import Contact
 from rhapsody.node.daemons import RayDaemon, own_address
 from rhapsody.node.heartbeat import Heartbeat
+from rhapsody.node.rescue import Rescue
 from rhapsody.wire import sockets
 from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Channel
@@ -70,7 +71,7 @@ def main() -> None:
     run = partial(run_agent, join, place)
     say(keeper.keep(run, place.scratch, lifeline=0, on_sigterm=partial(say, keeper.TERMINATED)) or "has ended")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    rescue.stand_by(join, place, lifeline=0)
+    Rescue(join, place, lifeline=0).stand_by()
 
 
 main()

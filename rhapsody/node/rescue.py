@@ -7,6 +7,7 @@ import os
 import select
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from rhapsody.errors import RhapsodyError
 from rhapsody.journal import RUN_LOG, owner
@@ -16,35 +17,69 @@ from rhapsody.node.contact import is_reachable
 from rhapsody.slurm import requeue
 
 _TURN_SECONDS = 10.0
-"""Between the nodes, so that Slurm is asked by one, or by the next if that one cannot."""
+"""Between the nodes, so that one asks Slurm, or the next if that one cannot."""
 _ABDICATION_SECONDS = 60.0
 """Beyond the node timeout, how long a controller may take to find that it is the one that is cut off."""
+_GENERIC_POLL_SECONDS = 10.0
+_TRIES = 5
 
 
-def stand_by(join: Join, place: Place, lifeline: int) -> None:
-    """Returns when the controller is known to live, the run has ended, or the job has been dealt with."""
+class Rescue:
+    def __init__(self, join: Join, place: Place, lifeline: int) -> None:
+        self._join, self._place, self._lifeline = join, place, lifeline
+        self._owner, self._baton = owner.owner_path(place.run_dir), Path(place.run_dir, "owner.rescue")
 
-    def goes_on_for(seconds: float) -> bool:
-        return not (is_reachable(join.ray_address) or select.select([lifeline], [], [], seconds)[0])
+    def stand_by(self) -> None:
+        """Returns when the controller is known to live, the run has ended, or the job has been dealt with."""
+        place, began = self._place, time.monotonic()
+        turn = [node for node in self._join.cpus if node != place.head].index(place.node)
+        stillness = max(place.node_timeout / 2, 3 * owner.TOUCH_SECONDS) + turn * _TURN_SECONDS
+        seen: tuple[int | None, ...] = (None, None)
+        changed = began
+        while self._is_still_lost():
+            now, touches = time.monotonic(), tuple(map(_last_touch, (self._owner, self._baton)))
+            if touches[0] is None or (touches[0] != seen[0] and now - began > place.node_timeout + _ABDICATION_SECONDS):
+                return
+            if touches != seen:
+                seen, changed = touches, now
+            elif now - changed > stillness:
+                self._start_over()
+                return
 
-    def say(text: str) -> None:
+    def _start_over(self) -> None:
+        place, site, env = self._place, self._place.site, os.environ
+        pause = min(site.poll_seconds, _GENERIC_POLL_SECONDS) if site.name == "generic" else site.poll_seconds
+        failures, due = 0, 0.0
+        self._say("it asks Slurm to start the job over, as soon as Slurm has given up that node")
+        while failures < _TRIES and self._is_still_lost():
+            if not failures:
+                with suppress(OSError):
+                    self._baton.touch()
+            if time.monotonic() >= due:
+                try:
+                    if requeue.start_over(
+                        env["SLURM_JOB_ID"], place.head, int(env.get("SLURM_RESTART_COUNT") or 0), self._say
+                    ):
+                        return
+                    failures = 0
+                except RhapsodyError as error:
+                    failures += 1
+                    self._say(str(error))
+                due = time.monotonic() + pause
+
+    def _is_still_lost(self) -> bool:
+        """Takes a moment."""
+        return not (is_reachable(self._join.ray_address) or select.select([self._lifeline], [], [], 0.5)[0])
+
+    def _say(self, text: str) -> None:
         """Our own streams led to the node that is gone."""
-        with suppress(OSError), open(f"{place.run_dir}/{RUN_LOG}", "a") as log:
+        place = self._place
+        with suppress(OSError), open(Path(place.run_dir, RUN_LOG), "a") as log:
             print(f"{place.node} has lost the controller's node {place.head}: {text}", file=log)
 
-    turn = [node for node in join.cpus if node != place.head].index(place.node)
-    stillness = max(place.node_timeout / 2, 3 * owner.TOUCH_SECONDS) + turn * _TURN_SECONDS
-    job, began, seen = os.environ["SLURM_JOB_ID"], time.monotonic(), None
-    touched = began
-    while goes_on_for(0.5):
-        now, latest = time.monotonic(), owner.last_touch(place.run_dir)
-        if latest is None or touched - began > place.node_timeout + _ABDICATION_SECONDS:
-            return
-        if latest != seen:
-            seen, touched = latest, now
-        elif now - touched > stillness:
-            try:
-                requeue.start_over(job, place.head, int(os.environ.get("SLURM_RESTART_COUNT") or 0), say)
-            except RhapsodyError as error:
-                say(str(error))
-            return
+
+def _last_touch(path: Path) -> int | None:
+    """The file is opened, since NFS would answer `stat` from its cache."""
+    with suppress(OSError), path.open("rb") as file:
+        return os.fstat(file.fileno()).st_mtime_ns
+    return None

@@ -69,6 +69,11 @@ def test_an_array_comes_back_with_its_type_shape_and_bits(array):
     assert repr(back.tolist()) == repr(array.tolist()) and np.isfortran(back) == np.isfortran(array)
 
 
+def test_a_state_that_several_threads_copy_is_whole():
+    state = [np.arange(size, dtype="i4") for size in (9_000_001, 5, 1_000_003)]
+    assert all(map(np.array_equal, round_trip(state), state))
+
+
 def test_small_objects_and_containers_come_back_as_they_were():
     point = namedtuple("point", "x y")
     state = {
