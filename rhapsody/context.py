@@ -40,7 +40,7 @@ class Context:
     _pulse: "PulseWriter | None" = None
     _sighted: "Evidence | None" = None
     """The files that the first rank has found at its start."""
-    _forked = _ended = _has_forks = _heeds = _saw_stopping = False
+    _of_command = _forked = _ended = _has_forks = _heeds = _saw_stopping = False
 
     def __init__(self, place: "Place", attempt: int, rank: int = 0, size: int = 1, comm: Any = None) -> None:
         self.rank = rank
@@ -54,7 +54,7 @@ class Context:
     def comm(self) -> Any:
         """The task's own mpi4py communicator."""
         if self._comm is None:
-            raise RhapsodyError("this task has no MPI communicator, since it has no ranks or its runtime is torch")
+            raise RhapsodyError("only an MPI function has comm: not a task without ranks, a torch task or a command")
         return self._comm
 
     @property
@@ -65,7 +65,12 @@ class Context:
             flags.put(self._place.scratch, f"{flags.HEEDS}{self._task}")
         if not self._saw_stopping and flags.is_up(self._place.scratch, flags.STOPPING):
             self._saw_stopping = True
-            if self._forked:
+            if self._of_command:
+                from rhapsody.messages.control import SawStopping
+                from rhapsody.wire.aside import ask_controller
+
+                ask_controller(self._place, SawStopping(0, self._task))
+            elif self._forked:
                 flags.put(self._place.scratch, f"{flags.SEEN}{self._task}")
         return self._saw_stopping
 
@@ -78,7 +83,7 @@ class Context:
     def checkpoint(self) -> "Checkpoint":
         """Where this task saves its state, and finds it again in a later attempt or run."""
         if not self._task:
-            raise RhapsodyError("only a function task has a checkpoint, and a model has none, nor Dask's own tasks")
+            raise RhapsodyError("only a task has a checkpoint. A model has none, nor have Dask's own tasks")
         if self._checkpoint is None:
             from rhapsody.checkpoint.client import Checkpoint
 
@@ -107,7 +112,7 @@ class Context:
 
     def submit(self, task: "Task | Callable[..., Any]", /, *args: Any, **kwargs: Any) -> "TaskFuture":
         """Runs a child task, as `Session.submit` would. While this task waits for it, its cores are lent."""
-        if not self._task:
+        if not self._task or self._of_command:
             raise RhapsodyError("only a function task can submit child tasks, and a model cannot, nor Dask's own tasks")
         if self._forked:
             raise RhapsodyError("a process that a task has forked cannot submit child tasks")
@@ -183,7 +188,7 @@ def _evidence_of_task() -> "Evidence | None":
 
 def _begin_wait() -> tuple[int, int]:
     current = _current()
-    if current is None or current._forked:
+    if current is None or current._forked or current._of_command:
         return 0, 0
     if current._parent:
         current._parent.lend_when_idle()  # a child may be what puts the key
@@ -199,8 +204,20 @@ uses.of_running_task, uses.begin_wait, uses.see_stopping = _evidence_of_task, _b
 os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
 
 
+def _of_command() -> Context | None:
+    from rhapsody.wire import briefing
+
+    rank, size = int(os.environ.get("RHAPSODY_RANK", 0)), int(os.environ.get("RHAPSODY_SIZE", 1))
+    with _changing:
+        if Context.current is None and (told := briefing.read(rank)):
+            place, task, attempt, sighted = told
+            Context.current = here = Context(place, attempt, rank, size)
+            here._of_command, here._task, here._sighted = True, task, sighted
+    return Context.current
+
+
 def context() -> Context:
-    """Describes the function task, or the replica, that calls it."""
-    if (current := _current()) is None:
-        raise RhapsodyError("rh.context() works only inside a function task or a model")
+    """Describes the task, or the replica, that calls it."""
+    if (current := _current() or _of_command()) is None:
+        raise RhapsodyError("rh.context() works only inside a task or a model")
     return current

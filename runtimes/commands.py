@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rhapsody.client import failures
 from rhapsody.client.argv import as_argument, missing_executable
+from rhapsody.context import context
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place, Slot
 from rhapsody.messages.surroundings import Surroundings, surroundings_of
@@ -16,12 +17,12 @@ from rhapsody.messages.tasks import Attempt, Run
 from rhapsody.messages.values import Exited, Failure
 from rhapsody.node.enforce import slot_variables
 from rhapsody.runtimes.leftovers import end_leftovers
-from rhapsody.wire import addresses, tokens
+from rhapsody.wire import addresses, briefing, flags, tokens
 
 if TYPE_CHECKING:
     from rhapsody.node.preparation import Preparation
 
-_TOKEN = tokens.VARIABLE.encode()
+_TOKEN, _ATTEMPT = tokens.VARIABLE.encode(), flags.ATTEMPT.encode()
 _inherited = dict(os.environ)
 _preparations: dict[tuple[Surroundings, str], "Preparation"] = {}
 # Python ignores two signals of its own accord. Naming the others too saves the child a system call for each.
@@ -53,7 +54,10 @@ def run_command(run: Run, attempt: Attempt, args: Sequence[object], place: Place
         elif preparation:
             argv, env = preparation.command(argv, env, folder, run.grant[0].gpu_mask if run.grant[0].gpus else "")
             encoded = _encode(env)
-        encoded = {**encoded, _TOKEN: tokens.mint(here.secret, attempt.task).encode()}
+        which = os.fsencode(
+            briefing.brief(place, attempt.task, attempt.number, run.grant[0].cores[0], context()._sighted)
+        )
+        encoded = {**encoded, _TOKEN: tokens.mint(here.secret, attempt.task).encode(), _ATTEMPT: which}
         # A group of its own, so that a script's `kill 0` spares the worker.
         pid = os.posix_spawn(_find(argv[0], env), argv, encoded, setpgroup=0, setsigdef=_DEFAULT_SIGNALS)
     except RhapsodyError as error:

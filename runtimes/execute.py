@@ -133,11 +133,11 @@ class Executor:
             return failures.mishap("serialization", f"could not be loaded on {place.node}", error)
         if watch:
             watch.look(args if type(function) in _HOLDS_NO_ARGUMENTS else (function, *args), kwargs)
-        if function is None:
-            return self._run_command(run, attempt, args)
         here = context()
         if watch and watch.sighting:
             here._sighted = watch.sighting.evidence
+        if function is None:
+            return self._run_command(run, attempt, args)
         here._begin(attempt.task, None if run.template.pool else enforce.pin)
         try:
             value = awaited(function(*args, **kwargs))

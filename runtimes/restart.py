@@ -34,32 +34,20 @@ def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: P
         Path(plan.stop_file).unlink(missing_ok=True)
     if match := newest_match(plan, folder, attempt.since):
         args = [*args, *(word.replace("{file}", match) for word in plan.args)]
-    if not (plan.progress and place.pulse_seconds):
+    with _following_progress(plan, attempt, folder, place) if plan.progress and place.pulse_seconds else nullcontext():
         return _run_until_told(run, attempt, args, place)
-    with _following_progress(run, attempt, folder, place):
-        return _run_until_told(_for_ranks(run, rank.WATCHED, f"{attempt.task}.{attempt.number}"), attempt, args, place)
-
-
-def _for_ranks(run: Run, variable: str, value: str) -> Run:
-    template = run.template
-    return (
-        replace(run, template=replace(template, env=(*template.env, (variable, value))))
-        if template.shape.ranks
-        else run
-    )
 
 
 @contextmanager
-def _following_progress(run: Run, attempt: Attempt, folder: str, place: Place) -> Iterator[None]:
+def _following_progress(plan: RestartPlan, attempt: Attempt, folder: str, place: Place) -> Iterator[None]:
     def follow(size: int) -> None:
         while not ended.wait(place.pulse_seconds / 2):
-            before, size = size, progress_size(plan, folder) if plan else 0
+            before, size = size, progress_size(plan, folder)
             if size != before:
                 pulse.sign()
 
-    plan, ended = run.template.restart, threading.Event()
-    assert plan
-    pulse = PulseWriter(place.scratch, attempt.task, attempt.number, OF_THE_FILE if run.template.shape.ranks else 0)
+    ended = threading.Event()
+    pulse = PulseWriter(place.scratch, attempt.task, attempt.number, OF_THE_FILE)
     pulse.sign()
     follower = threading.Thread(
         target=follow, args=[progress_size(plan, folder)], name="rhapsody progress", daemon=True
@@ -78,7 +66,9 @@ def _run_until_told(run: Run, attempt: Attempt, args: Sequence[object], place: P
     assert plan
     if not plan.can_be_told:
         return run_command(run, attempt, args, place)
-    run = _for_ranks(run, rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
+    if template.shape.ranks:
+        order = (rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
+        run = replace(run, template=replace(template, env=(*template.env, order)))
     stopper = _Stopper(run, plan, folder, place)
     stopper.start()
     try:

@@ -32,4 +32,4 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / target).exists()
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text()) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [re.sub("[,']", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -58,7 +58,7 @@ def told(script, *arguments, **env):
 )
 def test_each_site_gets_its_own_lines(site, expected):
     arguments = ["--site", site, "--nodes", "4", "--time", "2h", "--account", "p1"]
-    common = "--job-name=campaign --nodes=4 --time=02:00:00 --no-kill --account=p1"
+    common = "--job-name=campaign --nodes=4 --time=02:00:00 --no-kill --open-mode=append --account=p1"
     assert sorted(directives(*arguments)) == sorted(f"{common} {expected}".split())
     assert ("has never run on its machine" in sbatch(*arguments).stderr) == (site != "generic")
 

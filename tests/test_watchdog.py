@@ -157,6 +157,15 @@ def test_a_stopped_rank_of_a_program_is_named(watched):
     assert error.reason == "hang" and "rank 1 on" in str(error) and "was stopped by a signal" in str(error)
 
 
+def test_a_python_command_beats_and_gives_its_stack(watched):
+    Path("train.py").write_text(
+        "import time, rhapsody as rh\nfrom mpi4py import MPI\nrh.context().heartbeat()\n"
+        "if rh.context().rank:\n    time.sleep(1000)\nMPI.COMM_WORLD.barrier()"
+    )
+    error = str(watched.submit(rh.Task(command=[sys.executable, "train.py"], ranks=2)).exception())
+    assert ": rank 1 on" in error and "line 5, in <module>\n    time.sleep(1000)" in error
+
+
 def test_a_straggler_is_reported_though_all_ranks_beat_alike(watched):
     def work(slow):
         here = rh.context()

@@ -44,12 +44,12 @@ class Checkpoint:
     def __init__(
         self, place: Place, who: tuple[int, int, int], evidence: Evidence | None, on_progress: Callable[[], None]
     ) -> None:
-        self._place, self._who, self._evidence, self._on_progress = place, who, evidence, on_progress
+        self._place, self._who, self._evidence, self._on_progress = place, (*who, os.getpid()), evidence, on_progress
         self._mappings = Mappings(place.scratch)
         self._controller: Connection | None = None
         self._key: Key | None = None
         self._blocks: dict[str, Block] | None = None
-        self._pid, self._lock, self._user, self._is_closed = os.getpid(), threading.Lock(), 0, False
+        self._lock, self._user, self._is_closed = threading.Lock(), 0, False
 
     def save(self, step: int, state: object) -> None:
         """Returns when the state is copied. It goes to another node and to the run directory in the background."""
@@ -104,7 +104,7 @@ class Checkpoint:
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        if self._is_closed or os.getpid() != self._pid:
+        if self._is_closed or os.getpid() != self._who[-1]:
             raise RhapsodyError("a checkpoint works only while its task runs, and not in a process that it has forked")
         if self._user == threading.get_ident():
             raise RhapsodyError("a signal handler cannot use a checkpoint that is in use. Let it set a flag instead")

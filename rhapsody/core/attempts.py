@@ -16,7 +16,7 @@ from rhapsody.messages.base import Message
 from rhapsody.messages.control import Notice
 from rhapsody.messages.records import Retried, Started
 from rhapsody.messages.tasks import Kill, Outcome, Report
-from rhapsody.messages.values import CANCELLED, STOPPED, Failure
+from rhapsody.messages.values import CANCELLED, STOPPED, STOPPED_ITSELF, Failure
 from rhapsody.messages.watch import Condemn
 
 OVERDUE_SECONDS = 0.05
@@ -60,6 +60,8 @@ class Attempts:
             if stop and outcome.failure is None and (plan := task.template.restart) and plan.can_be_told:
                 # A rank on another node may have been told before the task's worker knew.
                 outcome.value, outcome.failure = None, STOPPED
+            elif stop and outcome.task in self._walltime.saw_stopping:
+                outcome.value, outcome.failure = None, STOPPED_ITSELF
             if outcome.failure is None and task.group is None and not parents:
                 self._tasks.settle(outcome)
             elif task.blockers or (outcome.failure and outcome.attempt == 0):

@@ -83,6 +83,7 @@ class Core:
             control.TimeLeft: self.walltime.on_time_left,
             control.Stop: self.walltime.on_stop,
             control.Heeding: self.walltime.on_heeding,
+            control.SawStopping: self.walltime.on_saw_stopping,
             control.Goodbye: self.on_goodbye,
             control.StartService: self.supervisor.on_start,
             **dict.fromkeys(control.ServiceQuestion.__subclasses__(), self.supervisor.on_question),

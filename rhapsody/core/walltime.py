@@ -8,7 +8,7 @@ from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.states import TaskState
 from rhapsody.core.tasks import Tasks
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import Heeding, Notice, Stop, TimeLeft
+from rhapsody.messages.control import Heeding, Notice, Reply, SawStopping, Stop, TimeLeft
 from rhapsody.messages.tasks import Kill
 from rhapsody.specs.units import count, format_duration
 
@@ -20,6 +20,7 @@ class Walltime:
     def __init__(self, tasks: Tasks, leases: Leases, children: Children) -> None:
         self.stop: Stop | None = None
         self.is_limited = False
+        self.saw_stopping: set[int] = set()
         self._tasks, self._leases, self._children = tasks, leases, children
         self._until = self._whole = inf
         self._known = True
@@ -45,6 +46,10 @@ class Walltime:
     def on_heeding(self, event: Heeding, now: float) -> Iterable[Message]:
         self._heeding.update(event.tasks)
         return ()
+
+    def on_saw_stopping(self, question: SawStopping, now: float) -> Iterator[Message]:
+        self.saw_stopping.add(question.task)
+        yield Reply(question.ticket)
 
     def on_tick(self, now: float) -> Iterator[Message]:
         for lease in self._leases.by_id.values() if self.stop else ():

@@ -22,6 +22,7 @@ class RankQuestion(Question):
     task: int
     attempt: int
     rank: int
+    process: int
 
 
 class ReserveBuffer(RankQuestion):

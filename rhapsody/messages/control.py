@@ -253,6 +253,12 @@ class Heeding(Message):
     tasks: list[int]
 
 
+class SawStopping(Question):
+    """A command has, which its worker cannot tell."""
+
+    task: int
+
+
 class Stalled(Message):
     """Only held-back work is left. The script sends it back if it waits, and so will submit nothing shorter."""
 

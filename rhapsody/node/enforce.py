@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from rhapsody.messages.allocation import Place, Slot
 from rhapsody.slurm.srun import without_step
-from rhapsody.wire import tokens
+from rhapsody.wire import briefing, flags, tokens
 from rhapsody.wire.addresses import Addresses
 
 GPU_MASKS = (
@@ -26,6 +26,8 @@ _THREAD_COUNTS = (
     "NUMBA_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+_OF_A_TASK = (flags.ATTEMPT, "RHAPSODY_RANK", "RHAPSODY_SIZE")
+"""A session may have been opened inside one."""
 OF_THE_GRANT = (*GPU_MASKS, *_THREAD_COUNTS, "ONEAPI_DEVICE_SELECTOR")
 # Open MPI and UCX cannot remove their shared memory and sockets when killed. In the scratch folder the keeper does.
 _MPI_FOLDERS = (
@@ -45,8 +47,9 @@ def adopt_run_environment(place: Place) -> None:
     inherited = without_step(original)
     os.environ.clear()
     os.environ.update(dict.fromkeys(_MPI_FOLDERS, place.scratch) | inherited, RHAPSODY_NODE=place.node)
-    for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES", "RHAPSODY_FRESH"):
+    for name in (*GPU_MASKS, "RHAPSODY_RUN_DIR", "RHAPSODY_CORES", "RHAPSODY_FRESH", *_OF_A_TASK):
         os.environ.pop(name, None)
+    briefing.publish(place)
     with suppress(FileNotFoundError), open(os.path.join(place.scratch, "environment"), "wb") as file:
         marshal.dump((original, dict(os.environ)), file)
 

@@ -16,7 +16,7 @@ from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.watch import Examine, Examined, Finding, Pulse, Pulses
 from rhapsody.node import family, linux
-from rhapsody.wire import pulses
+from rhapsody.wire import flags, pulses
 
 _STACK_SECONDS = 1.0
 _STILL_WAITING_SECONDS = 0.3
@@ -26,7 +26,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 class PulseReader:
     def __init__(self, place: Place, tell: Callable[[Message], None]) -> None:
         self._place, self._tell = place, tell
-        self._folder = Path(place.scratch, pulses.FOLDER)
+        self._folder = Path(place.scratch, flags.PULSES)
         self._folder.mkdir()
 
     async def report(self) -> None:

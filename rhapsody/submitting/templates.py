@@ -29,7 +29,7 @@ class Prepared:
     """What the template adds to a key, without its ranks and streams: a sandbox goes on at another size."""
     key_prefix: bytes
     series_prefix: bytes
-    """For a function that has ranks or streams, the `key_prefix` that it would have without them."""
+    """For a task that has ranks or streams, the `key_prefix` that it would have without them."""
     executable_found: bool = False
     watched: bool = False
     """Whoever submits these raises the first failure, and drops the other futures."""
@@ -146,5 +146,4 @@ def _prepare(template: Template, snapshot: Snapshot | None, sandbox: bool = Fals
     identity = hash_bytes(atoms_as_bytes(fields))
     shape = template.shape
     rest = hash_bytes(atoms_as_bytes((shape.ranks, shape.most_ranks, template.stdout, template.stderr)))
-    is_plain = rest == _PLAIN or snapshot is None
-    return Prepared(template, identity, identity + rest, b"" if is_plain else identity + _PLAIN)
+    return Prepared(template, identity, identity + rest, b"" if rest == _PLAIN else identity + _PLAIN)

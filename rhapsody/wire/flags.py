@@ -16,6 +16,11 @@ SEEN = "seen-"
 """With a task's id: a process that its function has forked has seen `stopping` true."""
 LOST = "lost-"
 """With a node's name: the ranks that were launched together with one there must end."""
+PULSES = "pulses"
+"""A folder, which a run has if it has a watchdog."""
+
+ATTEMPT = "RHAPSODY_ATTEMPT"
+"""The variable that tells a command its task and attempt, as TASK.ATTEMPT, and more after a space."""
 
 
 def put(scratch: str, flag: str) -> None:

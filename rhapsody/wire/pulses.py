@@ -8,13 +8,14 @@ import struct
 import time
 from contextlib import suppress
 
-FOLDER = "pulses"
+from rhapsody.wire.flags import PULSES
+
 STACK = ".stack"
 """Added to the name. Where that file exists, `STACK_SIGNAL` makes the rank write its stack there, and halt."""
 STACK_SIGNAL = 41
 """A real-time signal, which programs and launchers leave alone."""
 OF_THE_FILE = -1
-"""In place of a rank, for the progress file of a program that has ranks."""
+"""In place of a rank, for the progress file of a program."""
 
 # Times are those of `time.monotonic`. Each part has one writer.
 START = struct.Struct("<qd")
@@ -32,9 +33,12 @@ SIZE = WAITS_AT + WAITS.size
 
 
 def path_of(scratch: str, name: str) -> str:
-    return f"{scratch}/{FOLDER}/{name}"
+    return f"{scratch}/{PULSES}/{name}"
 
 
 def announce(scratch: str, name: str) -> None:
-    with suppress(OSError), open(path_of(scratch, name), "wb") as file:  # the run may have ended
-        file.write(START.pack(os.getpid(), time.monotonic()).ljust(SIZE, b"\0"))
+    """A Python program's own file takes the place of its wrapper's."""
+    with suppress(OSError):  # the run may have ended
+        with open(draft := f"{scratch}/pulse-{os.getpid()}-{name}", "wb") as file:
+            file.write(START.pack(os.getpid(), time.monotonic()).ljust(SIZE, b"\0"))
+        os.rename(draft, path_of(scratch, name))

@@ -26,8 +26,6 @@ else:
 TABLE = "RHAPSODY_RANKS"
 STOP_ORDER = "RHAPSODY_STOP"
 """For a program with a `Restart`: the signal that stops it, or 0, and its timeout."""
-WATCHED = "RHAPSODY_WATCHED"
-"""For a program whose progress is watched: its task and attempt."""
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _AWAITED = (signal.SIGCHLD, signal.SIGIO, signal.SIGUSR1)
@@ -102,7 +100,11 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     env = {name: value for name, value in {**os.environ, **variables, **own}.items() if name and value is not None}
     env |= addresses.read(scratch).added_to(env)
     os.environ["PATH"] = env.get("PATH", os.defpath)  # where posix_spawnp looks
-    kills, attempt = oom.kills(), env.pop(WATCHED, "")
+    kills = oom.kills()
+    if flags.ATTEMPT in env and flags.is_up(scratch, flags.PULSES):
+        from rhapsody.wire import pulses
+
+        pulses.announce(scratch, f"{env[flags.ATTEMPT].split()[0]}.{rank}")
     signum, _, timeout = env.pop(STOP_ORDER, "0").partition(" ")
     # Slurm's warning goes to every process of a step, and must not kill a program that is stopped in another way.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN if timeout and int(signum) != signal.SIGUSR1 else signal.SIG_DFL)
@@ -117,10 +119,6 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     except OSError as error:
         _fail(rank, node, f"could not start: {error}", 127)
     others = {row[0] for row in rows} - {node}
-    if attempt:
-        from rhapsody.wire import pulses
-
-        pulses.announce(scratch, f"{attempt}.{rank}")
     if code := _wait(program, scratch, int(signum), time.monotonic() + float(timeout or "inf"), others):
         why = oom.EXPLANATION if oom.explains(code, kills, scratch) else ""
         _fail(rank, node, f"ended with {code}{why}", code if code > 0 else 128 - code)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from random import Random
@@ -284,3 +285,33 @@ def test_kills_of_ranks_and_daemon_never_tear_a_state(steps):
 @pytest.mark.parametrize("seed", range(2, 6))
 def test_many_kills_never_tear_a_state(seed, steps):
     kill_at_random(seed, kills=100, steps=steps)
+
+
+SCRIPT = """
+import sys, rhapsody as rh
+here = rh.context()
+if found := here.checkpoint.restore():
+    sys.exit(print(f"{here.rank}/{here.size} {here.attempt} {found}\\n", end=""))
+here.checkpoint.save(1, here.rank)
+here.checkpoint.wait()
+sys.exit(1)
+"""
+
+
+def test_a_python_command_has_a_checkpoint_that_its_script_can_make_stale():
+    def run(**fields):
+        with rh.Session("run", cores=2) as s:
+            future = s.submit(rh.Task(command=[sys.executable, "train.py"], **fields))
+            return future.exception() or sorted(future.result().stdout.splitlines())
+
+    Path("train.py").write_text(SCRIPT)
+    assert run(ranks=2, retries=1) == ["0/2 2 (1, 0)", "1/2 2 (1, 1)"]
+    assert run() == ["0/1 1 (1, 0)"]
+    Path("train.py").write_text(SCRIPT + "# changed")
+    assert run().returncode == 1
+
+
+def test_only_one_process_of_a_command_gets_the_checkpoint(s):
+    line = """for _ in 1 2; do "$1" -c 'import rhapsody; rhapsody.context().checkpoint.save(1, 0)' || exit; done"""
+    with pytest.raises(rh.TaskFailed, match="another process of this task has used its checkpoint"):
+        s.submit(rh.Task(shell=line), sys.executable).result()

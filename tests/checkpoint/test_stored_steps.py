@@ -3,13 +3,13 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import rhapsody as rh
 from support import need
@@ -144,25 +144,33 @@ def test_a_result_does_not_replay_if_its_input_changed_between_its_attempts():
             assert s.submit(rh.Task(function=read, retries=1), "input").result() == expected
 
 
-def test_a_task_that_is_told_to_stop_saves_and_goes_on_in_the_next_run(script):
-    text = f"""
-        import os, time, rhapsody as rh
+WORK = """
+import os, signal, time, rhapsody as rh
 
-        def work():
-            here = rh.context()
-            if found := here.checkpoint.restore():
-                return found
-            os.kill(int(os.environ["SCRIPT"]), {signal.SIGUSR1:d})
-            while not here.stopping:
-                time.sleep(0.01)
-            here.checkpoint.save(3, "saved")
+def work():
+    here = rh.context()
+    if found := here.checkpoint.restore():
+        return print(found, file=open("seen", "w"), flush=True)
+    os.kill(int(os.environ["SCRIPT"]), signal.SIGUSR1)
+    while not here.stopping:
+        time.sleep(0.01)
+    here.checkpoint.save(3, "saved")
+"""
+
+
+@pytest.mark.parametrize("task", ["work.work", "rh.Task(command=[sys.executable, '-c', 'import work; work.work()'])"])
+def test_a_task_that_is_told_to_stop_saves_and_goes_on_in_the_next_run(script, task):
+    Path("work.py").write_text(WORK)
+    text = f"""
+        import os, sys, work, rhapsody as rh
 
         os.environ["SCRIPT"] = str(os.getpid())
         with rh.Session("run", cores=1) as s:
-            print(s.submit(work).result())
+            s.submit({task}).result()
     """
     script(text, code=75)
-    assert script(text).stdout == "(3, 'saved')\n"
+    script(text)
+    assert Path("seen").read_text() == "(3, 'saved')\n"
 
 
 FULL_DISK = """

@@ -146,6 +146,8 @@ class Desk:
                 account.attempt = question.attempt
                 account.saving = Saving(account.levels, grant, question.attempt, self._all_levels)
                 account.restoring = Restoring(account.levels, grant, question.attempt)
+            if account.saving.processes.setdefault(question.rank, question.process) != question.process:
+                raise RhapsodyError("another process of this task has used its checkpoint. Only one in a rank can")
             match question:
                 case ReserveBuffer():
                     return await account.saving.reserve(question)

@@ -22,6 +22,8 @@ class Saving:
 
     def __init__(self, levels: Levels, grant: Grant, attempt: int, others: Callable[[], Iterable[Levels]]) -> None:
         self.is_over = self.has_saved_a_step = False
+        self.processes: dict[int, int] = {}
+        """By rank."""
         self.awaited: dict[int, tuple[Key, float]] = {}
         """The ranks that wait for their peers' parts: of which step, and since when."""
         self._levels, self._grant, self._attempt, self._others = levels, grant, attempt, others
