@@ -13,13 +13,12 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from rhapsody.client import failures
 from rhapsody.controller.agents import Agents
 from rhapsody.controller.allocation import Allocation
 from rhapsody.controller.clients import Clients
 from rhapsody.controller.clock import Clock
+from rhapsody.controller.ending import Ending
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.members import Members
 from rhapsody.controller.policies import load_policies
@@ -48,12 +47,6 @@ if TYPE_CHECKING:
     from rhapsody.controller.checkpoints.desk import Desk
 
 TICK_SECONDS = 0.1
-GOODBYE_SECONDS = 5.0
-"""How long running tasks get to end on SIGTERM, before the keepers end everything."""
-KILL_SECONDS = 1.0
-"""The same when time is short."""
-FLUSH_SECONDS = 600.0
-"""How long the end of a run waits for its last checkpoints to reach storage."""
 
 
 class Controller:
@@ -61,11 +54,7 @@ class Controller:
         self._launch, self._heartbeat = launch, heartbeat
         self._core: Core | None = None
         self._inbox: list[Message] = []
-        self._goodbye: control.Goodbye | None = None
         self._gate: Gate | None = None
-        self._stop: control.Stop | None = None
-        self._stopped_at = 0.0
-        self._out_of_time = False
 
     async def run(self, script: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
@@ -73,6 +62,7 @@ class Controller:
         self._loop.add_signal_handler(signal.SIGTERM, flags.put, self._launch.scratch, flags.SIGNALLED + "SIGTERM")
         self._script = Channel(script, self._on_arrival, lambda _: loop.end(self._ended, "the script was killed"))
         self._clients = Clients(self._script)
+        self._ending = Ending(self._ended, self._script.send, self._is_flushing)
         try:
             earlier = Earlier()
             self._recorder = Recorder(Path(self._launch.run_dir), earlier.apply)
@@ -131,7 +121,7 @@ class Controller:
         self._inbox.append(control.Tick())
         if self._rounds.checkpoints:
             self._rounds.checkpoints.on_tick()
-        if not self._stop and (stop := self._clock.due(time.monotonic())):
+        if not self._ending.stop and (stop := self._clock.due(time.monotonic())):
             self._begin_to_stop(stop)
         self._round()
         progress = self._core.progress(time.monotonic())
@@ -152,25 +142,9 @@ class Controller:
         return control.Stalled(submitted, self._clock.left(time.monotonic()))
 
     def _begin_to_stop(self, stop: control.Stop) -> None:
-        """Another signal changes nothing, unless it leaves less time."""
-        now = time.monotonic()
-        if first := self._stop:
-            since = now - self._stopped_at
-            if since + stop.seconds >= first.seconds:
-                return
-            stop = replace(first, patience=min(first.patience, since + stop.patience), seconds=since + stop.seconds)
-        else:
-            self._stopped_at = now
-            self._script.send(stop)
-        self._stop = stop
-        self._post(stop)
-        self._agents.send(stop)
-        self._loop.call_at(self._stopped_at + stop.seconds + KILL_SECONDS, self._end_out_of_time)
-
-    def _end_out_of_time(self) -> None:
-        if self._stop and not self._goodbye and not self._ended.done():
-            self._out_of_time = True
-            loop.end(self._ended, self._stop.cause)
+        if holding := self._ending.on_stop(stop):
+            self._post(holding)
+            self._agents.send(holding)
 
     def _on_node_ended(self, node: str, cause: str) -> None:
         if cause.endswith(keeper.TERMINATED):
@@ -183,14 +157,14 @@ class Controller:
             self._members.on_node_lost(lost.node)
             if self._rounds.checkpoints:
                 self._rounds.checkpoints.on_node_lost(lost.node)
-        if not self._stop:
+        if not self._ending.stop:
             self._allocation.on_node_lost(lost.node)
             self._script.send(control.Notice(f"lost node {lost.node}: {lost.cause}"))
 
     def _finish(self, cause: str) -> None:
         if self._core:
             progress = self._core.progress(time.monotonic())
-            ended = records.RunEnded(progress, cause, self._out_of_time, self._rounds.advance.was_made())
+            ended = records.RunEnded(progress, cause, self._ending.is_out_of_time, self._rounds.advance.was_made())
             self._recorder.close(ended)
             if ended.advanced:
                 tell_of_progress()
@@ -232,22 +206,6 @@ class Controller:
     def _is_flushing(self) -> bool:
         return bool(self._core and self._rounds.checkpoints and self._rounds.checkpoints.is_flushing)
 
-    def _end_after_goodbye(self, cause: str, waited: float) -> None:
-        limit = (
-            self._stopped_at + self._stop.seconds + KILL_SECONDS - time.monotonic()
-            if self._stop
-            else FLUSH_SECONDS - waited
-        )
-        if not self._is_flushing():
-            loop.end(self._ended, cause)
-        elif limit <= 0:
-            self._script.send(control.Notice("the run ends before its last checkpoints have reached storage"))
-            loop.end(self._ended, cause)
-        else:
-            if waited == GOODBYE_SECONDS:
-                self._script.send(control.Notice("waiting for the last checkpoints to reach storage"))
-            self._loop.call_later(1, self._end_after_goodbye, cause, waited + 1)
-
     def _on_close(self, channel: Channel) -> None:
         self._agents.on_close(channel)
         self._clients.parents.on_close(channel)
@@ -267,8 +225,7 @@ class Controller:
                 self._begin_to_stop(control.Stop("the remaining tasks do not fit in the job's walltime", 0.0, 0.0))
             return
         if isinstance(event, control.Goodbye):
-            self._goodbye = event
-            self._loop.call_later(GOODBYE_SECONDS, self._end_after_goodbye, event.cause, GOODBYE_SECONDS)
+            self._ending.on_goodbye(event)
         if others := self._other_nodes_of(event):
             self._agents.after_hearing_from(others, partial(self._post, event))
         else:
@@ -295,9 +252,4 @@ class Controller:
         now = time.monotonic()
         events, self._inbox = self._inbox, []
         self._rounds.run(events, now)
-        if (self._goodbye or self._stop) and self._is_flushing():
-            return
-        if self._goodbye and not core.leases.by_id:
-            loop.end(self._ended, self._goodbye.cause)
-        elif self._stop and core.walltime.is_over(now):
-            self._end_out_of_time()
+        self._ending.after_round(core, now)
