@@ -86,7 +86,10 @@ class Context:
             raise RhapsodyError("only a task has a checkpoint. A model has none, nor have Dask's own tasks")
         if self._checkpoint is None:
             from rhapsody.checkpoint.client import Checkpoint
+            from rhapsody.client.chunks import IN_CHUNK
 
+            if IN_CHUNK.get():
+                raise SpecError("the calls of a chunk would share one checkpoint. Use map without chunksize")
             with _changing:
                 if self._checkpoint is None:
                     who = self._task, self.attempt, self.rank

@@ -1,6 +1,7 @@
 """NumPy arrays and torch tensors as safetensors has them, and back. torch is imported only for a state that has it."""
 
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -26,7 +27,8 @@ def describe(value: Any, name: str) -> Array | None:
         if dtype.hasobject or dtype.metadata or dtype.isbuiltin == 2 or not dtype.itemsize:
             return None
         is_fortran = value.flags.f_contiguous and not value.flags.c_contiguous
-        return Array(name, dtype_to_descr(dtype), value.shape, "fortran" if is_fortran else "numpy")
+        with suppress(ValueError):  # its fields overlap, or are out of order
+            return Array(name, dtype_to_descr(dtype), value.shape, "fortran" if is_fortran else "numpy")
     if (torch := sys.modules.get("torch")) and type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
             return None

@@ -18,21 +18,26 @@ class Mappings:
     def __init__(self, scratch: str) -> None:
         self._scratch = scratch
         self._mapped: dict[str, Bytes] = {}
+        self._unused: set[str] = set()
+        """Prepared here, perhaps after the daemon had dropped them."""
         self._ahead: threading.Thread | None = None
 
     def get(self, buffers: Buffers) -> Bytes:
         """Raises `OSError` if the node lacks the memory."""
         self.settle()
         self._mapped = {name: memory for name, memory in self._mapped.items() if name in buffers.own}
+        self._remove(self._unused.difference(buffers.own))
+        self._unused.discard(buffers.name)
         if buffers.name not in self._mapped:
             self._map(buffers.name, buffers.capacity)
         return self._mapped[buffers.name]
 
     def prepare(self, buffers: Buffers) -> None:
         def try_to_map() -> None:
-            with suppress(OSError):  # `get` tries again
+            with suppress(OSError, ValueError):  # `get` tries again, or the buffer has been dropped
                 self._map(buffers.name, buffers.capacity)
 
+        self._unused.add(buffers.name)
         self._ahead = threading.Thread(target=try_to_map, name="rhapsody buffer", daemon=True)
         self._ahead.start()
 
@@ -44,6 +49,13 @@ class Mappings:
     def close(self) -> None:
         self.settle()
         self._mapped.clear()
+        self._remove(self._unused.copy())
+
+    def _remove(self, names: set[str]) -> None:
+        self._unused -= names
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.unlink(buffer_path(self._scratch, name))
 
     def _map(self, name: str, capacity: int) -> None:
         # A file system in memory may be as large as all of it, and the kernel would rather kill than refuse.

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from operator import index
 from typing import Any, NoReturn
 
@@ -47,7 +48,8 @@ class Checkpoint:
         self._place, self._who, self._evidence, self._on_progress = place, (*who, os.getpid()), evidence, on_progress
         self._mappings = Mappings(place.scratch)
         self._controller: Connection | None = None
-        self._key: Key | None = None
+        self._key: Key = (0, -1, 0)
+        self._tickets = count(1)
         self._blocks: dict[str, Block] | None = None
         self._lock, self._user, self._is_closed = threading.Lock(), 0, False
 
@@ -55,11 +57,12 @@ class Checkpoint:
         """Returns when the state is copied. It goes to another node and to the run directory in the background."""
         if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= index(step) < 2**63:
             raise SpecError(f"save takes a step, a whole number from 0, and then the state. It got {step!r:.80}")
+        step = index(step)
         with self._alone():
             encoded = Encoded(state)
             encoded.write(self._buffer(encoded.size))
-            lap, last = self._key or (0, -1)
-            key = self._key = lap + (index(step) <= last), index(step)
+            lap, last, repeats = self._key
+            key = self._key = lap + (step < last), step, repeats + 1 if step == last else 0
             blocks, self._blocks = None if encoded.blocks == self._blocks else encoded.blocks, None
             spare = self._ask(PartSaved(0, *self._who, key, encoded.size, blocks, self._evidence))
             self._blocks, self._evidence = encoded.blocks, None
@@ -130,7 +133,7 @@ class Checkpoint:
                 is_tight = True
 
     def _ask(self, question: RankQuestion) -> Any:
-        place, reply = self._place, None
+        place, reply, question.ticket = self._place, None, next(self._tickets)
         controller = self._controller = self._controller or Connection(
             sockets.dial(place, place.head, sockets.CONTROLLER)
         )

@@ -57,7 +57,7 @@ class CheckpointDaemon:
                 case FlushPart():
                     reply.answer = await asyncio.to_thread(self._flush, order)
                 case CheckPart():
-                    await asyncio.to_thread(_check, order)
+                    reply.answer = await asyncio.to_thread(_flaw, order)
                 case DropBuffer():
                     await asyncio.to_thread(self._drop, order)
         except OSError as error:
@@ -108,15 +108,18 @@ class CheckpointDaemon:
             os.unlink(self._path(order.buffer))
 
 
-def _check(order: CheckPart) -> None:
+def _flaw(order: CheckPart) -> str:
+    """A file system that fails says nothing about the file, so that raises."""
     checksum = 0
-    with open(order.path, "rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) != order.size:
-            raise OSError(f"it has {size:,} bytes in place of {order.size:,}")
-        for chunk in _chunks(file, size):
-            checksum = crc32(chunk, checksum)
-    if checksum != order.crc32:
-        raise OSError("its checksum is wrong")
+    try:
+        with open(order.path, "rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) != order.size:
+                return f"it has {size:,} bytes in place of {order.size:,}"
+            for chunk in _chunks(file, size):
+                checksum = crc32(chunk, checksum)
+    except FileNotFoundError:
+        return "it is missing"
+    return "" if checksum == order.crc32 else "its checksum is wrong"
 
 
 def _chunks(file: BufferedReader, size: int) -> Iterator[memoryview]:

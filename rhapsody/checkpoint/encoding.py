@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rhapsody.checkpoint import arrays, image
-from rhapsody.checkpoint.shard import Shard
+from rhapsody.checkpoint.shard import WAS_PICKLED, Shard
 from rhapsody.client import failures, pickling
 from rhapsody.errors import SpecError
 from rhapsody.messages.checkpoints import Block
@@ -86,12 +86,13 @@ class Encoded:
     def _pickled(self, value: object, path: tuple[object, ...]) -> image.Pickled:
         if isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
             raise SpecError(f"{_shown(path)} is a DTensor. Save an rh.Shard of its to_local(), or its full_tensor()")
+        WAS_PICKLED.set(False)
         try:
             pickled = pickling.dumps(value)
         except Exception as error:
             raise SpecError(f"{_shown(path)} cannot be pickled: {failures.summary(error)}") from error
         # It would come back as rank 0's at another size.
-        if not callable(value) and Shard.__module__.encode() in pickled:
+        if WAS_PICKLED.get():
             raise SpecError(f"{_shown(path)} has a Shard inside a {type(value).__name__}. Put it in a dict or a list")
         self._values[name := self._name(path)] = np.frombuffer(pickled, np.uint8)
         return image.Pickled(name)

@@ -55,7 +55,7 @@ def file_name(rank: int) -> str:
 
 
 def survey(folder: Path) -> tuple[dict[Path, Manifest], dict[Path, str]]:
-    """The committed steps from the oldest on, and what is wrong with the others."""
+    """The committed steps from the oldest on, and what was wrong with the others, which are moved out of the way."""
     manifests, flaws = {}, {}
     for path in sorted(folder.glob("step-*")):
         try:
@@ -63,7 +63,7 @@ def survey(folder: Path) -> tuple[dict[Path, Manifest], dict[Path, str]]:
             if (version := json.decode(text, type=_Versioned).version) > VERSION:
                 raise RhapsodyError(f"{path} is a checkpoint of version {version}, which needs a newer Rhapsody")
             manifest = json.decode(text, type=Manifest)
-        except (OSError, DecodeError, UnicodeDecodeError) as error:
+        except (FileNotFoundError, NotADirectoryError, DecodeError, UnicodeDecodeError) as error:
             flaws[path] = f"its {_MANIFEST} cannot be read: {getattr(error, 'strerror', error)}"
             continue
         if manifest.crc32 != _checksum(manifest):
@@ -72,7 +72,11 @@ def survey(folder: Path) -> tuple[dict[Path, Manifest], dict[Path, str]]:
             flaws[path] = f"it belongs to another task, {manifest.origin.series}"
         else:
             manifests[path] = manifest
-    flaws |= dict.fromkeys(folder.glob(f"{_DRAFT}*"), "it was never finished")
+    for path in flaws:
+        reject(path)
+    for path in folder.glob(f"{_DRAFT}*"):
+        flaws[path] = "it was never finished"
+        discard(path)
     return dict(sorted(manifests.items(), key=lambda entry: entry[1].serial)), flaws
 
 
@@ -104,6 +108,12 @@ def discard(path: Path) -> None:
     with suppress(OSError):  # first, so that what a crash leaves of it does not look committed
         path = path.rename(path.with_name(f"{_DRAFT}{os.urandom(4).hex()}"))
     shutil.rmtree(path, ignore_errors=True)
+
+
+def reject(path: Path) -> None:
+    """It may still be worth something to its owner."""
+    with suppress(OSError):
+        path.rename(_unused(path.with_name(f"rejected-{path.name}"), ".", first=2))
 
 
 def set_aside(folder: Path) -> Path:

@@ -1,10 +1,13 @@
 """`Shard`."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import index
 from typing import Any
 
 from rhapsody.errors import SpecError
+
+WAS_PICKLED = ContextVar("a Shard was pickled", default=False)
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -23,6 +26,10 @@ class Shard:
         if any(not 0 <= start <= whole - part for start, part, whole in zip(offset, size, shape, strict=True)):
             raise SpecError(f"a Shard of shape {size} at offset {offset} does not lie within its global shape {shape}")
         vars(self).update(array=array, offset=offset, shape=shape)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        WAS_PICKLED.set(True)
+        return Shard, (self.array, self.offset, self.shape)
 
 
 def _numbers(name: str, given: Any, usual: tuple[int, ...]) -> tuple[int, ...]:

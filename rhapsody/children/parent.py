@@ -25,8 +25,8 @@ class Parent:
         who = (task, attempt, rank)
         self._task = task
         self._tracker = ChildTracker(place, uplink, who, pin)
-        keys = Keys(atoms_as_bytes((key, attempt, rank)))
-        self._submitter = Submitter(self._tracker, _templates(place.run_dir, place.node), keys)
+        keys, lasting = Keys(atoms_as_bytes((key, attempt, rank))), Keys(atoms_as_bytes((key, rank)))
+        self._submitter = Submitter(self._tracker, _templates(place.run_dir, place.node), keys, lasting)
         self.submit = self._submitter.submit
 
     def finish(self, value: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from rhapsody.client.coroutines import awaited
 
 _EARLIER = "_rhapsody_earlier_results"
+
+IN_CHUNK = ContextVar("in_chunk", default=False)
 
 
 class Chunked:
@@ -15,7 +18,7 @@ class Chunked:
         self.__name__ = name
 
     def __call__(self, calls: list[tuple[Any, ...]], /, *args: Any, **kwargs: Any) -> list[Any]:
-        results = []
+        results, outside = [], IN_CHUNK.set(True)
         try:
             for call in calls:
                 results.append(awaited(self.function(*args, *call, **kwargs)))
@@ -24,6 +27,8 @@ class Chunked:
             with suppress(AttributeError):
                 setattr(error, _EARLIER, results)
             raise
+        finally:
+            IN_CHUNK.reset(outside)
         return results
 
 

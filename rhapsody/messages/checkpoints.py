@@ -5,8 +5,8 @@ from msgspec import Struct
 from rhapsody.messages.control import Question
 from rhapsody.messages.evidence import Evidence
 
-Key = tuple[int, int]
-"""Orders an attempt's saves: how often its step has not gone up, and the step."""
+Key = tuple[int, int, int]
+"""Orders an attempt's saves: how often its step has gone down, the step, and how often that has been saved before."""
 
 
 class Block(Struct, frozen=True):
@@ -19,6 +19,8 @@ class Block(Struct, frozen=True):
 
 
 class RankQuestion(Question):
+    """A rank's tickets go up. One that asks again has given up its last question."""
+
     task: int
     attempt: int
     rank: int
@@ -99,6 +101,8 @@ class FlushPart(Question):
 
 
 class CheckPart(Question):
+    """The answer is what is wrong with the file, if anything."""
+
     path: str
     size: int
     crc32: int

@@ -32,10 +32,11 @@ class ShutDown(RhapsodyError, RuntimeError):
 
 
 class Submitter:
-    def __init__(self, tracker: Tracker, templates: Templates, keys: Keys) -> None:
+    def __init__(self, tracker: Tracker, templates: Templates, keys: Keys, series: Keys | None = None) -> None:
+        """`series` names the checkpoints of tasks whose keys do not last."""
         self.tracker = tracker
         self._templates = templates
-        self._keys = keys
+        self._keys, self._series = keys, series
         self._path = os.environ.get("PATH")
         self._submitting = threading.RLock()
         self._refusal = ""
@@ -109,8 +110,9 @@ class Submitter:
                 submission.lineage = Lineage(name)
                 if spec.sandbox:
                     submission.sandbox = os.path.join(self.tracker.run_dir, "sandboxes", name)
-            if prepared.series_prefix:
-                submission.series = self._keys.next(prepared.series_prefix + content)
+        lasting = None if submission.sandbox else self._series  # a checkpoint must not outlast its sandbox
+        if lasting or prepared.series_prefix:
+            submission.series = (lasting or self._keys).next((prepared.series_prefix or prepared.key_prefix) + content)
         submission.key = self._keys.next(prepared.key_prefix + content)
         return submission
 

@@ -11,6 +11,7 @@ from rhapsody.controller.checkpoints import levels as levels_module
 from rhapsody.controller.checkpoints.levels import Levels
 from rhapsody.controller.checkpoints.nodes import Nodes
 from rhapsody.controller.checkpoints.restoring import Restoring
+from rhapsody.controller.checkpoints.room import Room
 from rhapsody.controller.checkpoints.saving import Saving
 from rhapsody.messages import checkpoints
 from rhapsody.messages.allocation import NodeInfo, Slot
@@ -21,7 +22,9 @@ SIZE = 100 << 20
 
 class Daemons(Nodes):
     def __init__(self, rng):
-        super().__init__(None, [NodeInfo(f"n{number}", (), memory=40 * SIZE) for number in range(5)], [])
+        super().__init__(
+            None, [NodeInfo(f"n{number}", (), memory=rng.choice([14, 40]) * SIZE) for number in range(5)], []
+        )
         self.rng, self.memory = rng, {}
 
     async def pause(self, most):
@@ -47,14 +50,14 @@ class Daemons(Nodes):
         return self.memory[source.node, source.name] if source.node else Path(source.name).read_text()
 
 
-async def save_for_ever(nodes, saving, attempt, rank, node, first):
+async def save_for_ever(nodes, room, saving, attempt, rank, node, first):
     for step in range(first, 10**9):
-        buffer = await saving.reserve(checkpoints.ReserveBuffer(0, 1, attempt, rank, 1, SIZE))
+        buffer = await room.reserve(checkpoints.ReserveBuffer(0, 1, attempt, rank, 1, SIZE))
         assert len(buffer.own) <= 4
         nodes.memory[node, buffer.name] = "half written"
         await nodes.pause(5)
         nodes.memory[node, buffer.name] = f"{step} {rank}"
-        saving.saved(checkpoints.PartSaved(0, 1, attempt, rank, 1, (0, step), SIZE, {}, None))
+        saving.saved(checkpoints.PartSaved(0, 1, attempt, rank, 1, (0, step, 0), SIZE, {}, None))
         await nodes.pause(30)
 
 
@@ -64,7 +67,8 @@ async def play(rng, folder):
     series, certain, restored = levels.series, -1, 0
     for attempt in range(1, 8):
         grant = tuple(Slot(rng.choice(list(nodes.limits)), (), (), (), "") for _ in range(3))
-        restoring, saving = Restoring(levels, grant, attempt), Saving(levels, grant, attempt, lambda: [levels])
+        restoring, saving = Restoring(levels, grant, attempt), Saving(levels, grant, attempt)
+        room = Room(levels, grant, lambda: [levels])
         found = [await restoring.find(rank) for rank in range(3)]
         (step,) = {one.step if one else -1 for one in found}
         assert step >= certain
@@ -73,7 +77,7 @@ async def play(rng, folder):
                 assert nodes.read(one.sources[rank]) == f"{step} {rank}"
             restored += 1
         ranks = [
-            asyncio.create_task(save_for_ever(nodes, saving, attempt, *at, step + 1))
+            asyncio.create_task(save_for_ever(nodes, room, saving, attempt, *at, step + 1))
             for at in enumerate(s.node for s in grant)
         ]
         await nodes.pause(600)

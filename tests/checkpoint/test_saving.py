@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from random import Random
@@ -13,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import rhapsody as rh
-from support import controller_of, until
+from support import controller_of, hold, started, until
 
 MIB = 1 << 20
 
@@ -153,10 +154,9 @@ def test_a_step_that_a_rank_leaves_out_is_no_checkpoint(capfd):
             s.submit(rh.Task(function=lonely, ranks=2), True).result()
         s.submit(rh.Task(function=lonely, ranks=2), False).result()
         s.submit(time.sleep, 0.1).result()
-    assert (
-        "has made no checkpoint: a step counts once every rank has saved it, and rank 1 did not"
-        in capfd.readouterr().err
-    )
+    said = capfd.readouterr().err
+    assert "has no checkpoint of step 1: a step counts once every rank has saved it" in said
+    assert "has no checkpoint from step 1 on: a step counts once every rank has saved it, and rank 1 did not" in said
 
 
 def test_why_names_the_rank_that_a_wait_is_for(s):
@@ -212,6 +212,73 @@ def test_a_state_beyond_the_real_memory_is_an_error_and_no_kill():
 
     with rh.Session(cores=1, memory="100 TiB") as s, pytest.raises(rh.RhapsodyError, match="or for its /dev/shm"):
         s.submit(save).result()
+
+
+def test_tasks_and_ranks_take_turns_where_memory_is_short():
+    def save(mebibytes):
+        here = rh.context()
+        for step in range(4):
+            time.sleep(0.05 * here.rank)
+            here.checkpoint.save(step, np.zeros(mebibytes * MIB, "u1"))
+        here.checkpoint.wait()
+        return here.checkpoint.restore()[0]
+
+    with rh.Session(cores=2, memory="100 MiB") as s:
+        assert list(s.map(save, [29] * 4)) == [3] * 4
+        assert s.submit(rh.Task(function=save, ranks=2), 14).result() == [3, 3]
+        with pytest.raises(rh.RhapsodyError, match="too big for the memory"):
+            s.submit(rh.Task(function=save, ranks=2), 29).result()
+
+
+def test_a_step_that_one_rank_saves_twice_spoils_no_later_one(s):
+    def save():
+        here = rh.context()
+        for step in [1, 2, 3] if here.rank else [1, 2, 2, 3]:
+            here.checkpoint.save(step, None)
+        here.checkpoint.wait()
+        return here.checkpoint.restore()
+
+    assert s.submit(rh.Task(function=save, ranks=2)).result() == [(3, None)] * 2
+
+
+def test_a_wait_that_a_signal_has_interrupted_can_be_repeated(s):
+    def save():
+        here = rh.context()
+        if here.rank == 0:
+            here.checkpoint.save(1, None)
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(KeyboardInterrupt):
+                here.checkpoint.wait()
+        here.comm.barrier()
+        if here.rank == 1:
+            time.sleep(0.1)
+            here.checkpoint.save(1, None)
+        here.checkpoint.wait()
+        return here.checkpoint.restore()
+
+    assert s.submit(rh.Task(function=save, ranks=2)).result() == [(1, None)] * 2
+
+
+def test_a_child_goes_on_from_its_checkpoint_when_its_parent_runs_again(s):
+    def child():
+        if found := rh.context().checkpoint.restore():
+            return found
+        rh.context().checkpoint.save(500, "kept")
+        hold("child")
+
+    def parent():
+        future = rh.context().submit(child)
+        if rh.context().attempt == 1:
+            threading.Thread(target=lambda: (started("child"), die())).start()
+        return future.result()
+
+    assert s.submit(rh.Task(function=parent, retries=1)).result() == (500, "kept")
+
+
+def test_the_calls_of_a_chunk_get_no_checkpoint_to_share(s):
+    with pytest.raises(rh.SpecError, match="without chunksize"):
+        list(s.map(lambda _: rh.context().checkpoint.restore(), range(2), chunksize=2))
 
 
 def test_misuse_is_refused(s):

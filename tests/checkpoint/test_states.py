@@ -59,6 +59,7 @@ ARRAYS = [
     np.ones(2, np.dtype([("id", "u1"), ("at", "f8", (3,)), ("inner", [("x", "i2")])], align=True)),
     np.broadcast_to(np.float16(2), (3, 2)),
     np.array([{}, 1], object),
+    np.ones(2, [("a", "i1"), ("b", "f8")])[["b", "a"]],
 ]
 
 

@@ -64,7 +64,7 @@ def flip_last_byte(path):
 DAMAGE = {
     "checksum is wrong": lambda step: flip_last_byte(step / "rank-00000.safetensors"),
     "it has 100 bytes in place of": lambda step: os.truncate(step / "rank-00000.safetensors", 100),
-    "No such file": lambda step: (step / "rank-00000.safetensors").unlink(),
+    "it is missing": lambda step: (step / "rank-00000.safetensors").unlink(),
     "manifest.json cannot be read": lambda step: os.truncate(step / "manifest.json", 50),
     "checksum of its manifest.json": lambda step: edit(step, step=77),
     "never finished": lambda step: step.rename(step.with_name("partial-1")),
@@ -82,7 +82,17 @@ def test_a_damaged_step_is_passed_over_with_a_warning(steps, capfd):
         damage(steps("run")[-1])
         assert start_of() == before
         assert cause in (said := capfd.readouterr().err) and "passes over" in said
-        assert len(list(steps("run")[0].parent.iterdir())) == 2
+    kept = sorted(path.name.partition("-")[0] for path in steps("run")[0].parent.iterdir())
+    assert kept == ["rejected"] * 5 + ["step"] * 2
+
+
+def test_a_file_system_that_fails_costs_no_step(steps):
+    start_of()
+    (part := steps("run")[-1] / "rank-00000.safetensors").rename("aside")
+    part.symlink_to(part.name)
+    assert "cannot be read on" in start_of()
+    os.replace("aside", part)
+    assert start_of() == 2
 
 
 def test_another_tasks_step_is_refused_and_a_newer_format_is_left_alone(steps, capfd):

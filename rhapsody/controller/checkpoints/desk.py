@@ -3,27 +3,25 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec import msgpack
 
 from rhapsody.checkpoint.folder import Origin
+from rhapsody.client.failures import printable
 from rhapsody.client.keys import readable_name
+from rhapsody.controller.checkpoints.account import Account
 from rhapsody.controller.checkpoints.levels import Levels
 from rhapsody.controller.checkpoints.nodes import Nodes
 from rhapsody.controller.checkpoints.opening import take_up
-from rhapsody.controller.checkpoints.restoring import Restoring, StepLost
-from rhapsody.controller.checkpoints.saving import Saving
 from rhapsody.controller.resume.judge import Judge
 from rhapsody.core.core import Core
 from rhapsody.core.states import TaskState
-from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
-from rhapsody.messages.checkpoints import AwaitDurable, PartSaved, RankQuestion, ReserveBuffer
+from rhapsody.messages.checkpoints import RankQuestion
 from rhapsody.messages.control import Notice, Reply
 from rhapsody.messages.evidence import Evidence
 from rhapsody.messages.tasks import Outcome
@@ -35,26 +33,6 @@ from rhapsody.wire.channel import Channel
 
 _MOMENT, _LONG_FOR_PEERS, _LONG_FOR_STORAGE = 0.1, 10.0, 120.0
 _NO_EVIDENCE = msgpack.encode(Evidence())
-
-
-@dataclass(eq=False)
-class _Account:
-    levels: Levels
-    opened: "asyncio.Task[str]"
-    """Gives why its folder cannot be used, if so."""
-    closed: asyncio.Event = field(default_factory=asyncio.Event)
-    attempt: int = 0
-    saving: Saving | None = None
-    restoring: Restoring | None = None
-    has_restored: bool = False
-    asked: dict[int, float] = field(default_factory=dict)
-    """When each rank has asked that still lacks its answer."""
-    has_said_why: bool = False
-
-    def end_attempt(self) -> None:
-        if self.saving:
-            self.saving.end()
-        self.saving = self.restoring = None
 
 
 class Desk:
@@ -69,8 +47,8 @@ class Desk:
     ) -> None:
         self._place, self._nodes, self._core, self._judge = place, nodes, core, judge
         self._post, self._on_commit = post, on_commit
-        self._accounts: dict[int, _Account] = {}
-        self._by_name: dict[str, _Account] = {}
+        self._accounts: dict[int, Account] = {}
+        self._by_name: dict[str, Account] = {}
         """Also those of tasks that have ended, until their last step is durable."""
         self._waits = CheckpointWaits([], {})
 
@@ -79,21 +57,19 @@ class Desk:
         return any(account.levels.is_flushing or account.levels.is_closing for account in self._by_name.values())
 
     def on_question(self, channel: Channel, question: RankQuestion) -> None:
-        async def answer() -> None:
-            reply = Reply(question.ticket)
-            try:
-                reply.answer = await self._answer(question)
-            except StepLost as loss:
-                self._post(Condemn(question.task, question.attempt, Failure("node_lost", str(loss))))
-                return
-            except RhapsodyError as error:
-                reply.failure = Failure("unfit" if isinstance(error, SpecError) else "raised", str(error))
-            channel.send(reply)
+        def on_answer(answer: Reply | Condemn) -> None:
+            (channel.send if isinstance(answer, Reply) else self._post)(answer)
 
-        spawn(answer())
+        task = self._core.tasks.unfinished.get(question.task)
+        lease = self._core.leases.of_attempt(task, question.attempt)
+        if task and lease and lease.grant[question.rank].node in self._nodes.limits:
+            (self._accounts.get(question.task) or self._open(task)).on_question(question, lease.grant, on_answer)
+        else:
+            cause = f"attempt {question.attempt} of task {question.task} is over, so it has no checkpoint"
+            on_answer(Reply(question.ticket, failure=Failure("raised", cause)))
 
     def on_retried(self, outcome: Outcome) -> None:
-        if (account := self._accounts.get(outcome.task)) and account.attempt <= outcome.attempt:
+        if account := self._accounts.get(outcome.task):
             account.end_attempt()
 
     def on_settled(self, outcomes: list[Outcome]) -> None:
@@ -115,62 +91,24 @@ class Desk:
     def on_tick(self) -> None:
         now, waits = time.monotonic(), CheckpointWaits([], {})
         for task, account in self._accounts.items():
-            if (held := now - min(account.asked.values(), default=now)) < _MOMENT:
+            if (held := now - (account.held_since() or now)) < _MOMENT:
                 account.has_said_why = False
                 continue
-            if account.saving and account.saving.awaited:
-                key, _ = min(account.saving.awaited.values())
-                what, long = f"{account.saving.missing(key)} to save step {key[1]}", _LONG_FOR_PEERS
-                waits.for_peers[task] = what
+            if what := account.awaited_peers():
+                waits.for_peers[task], long = what, _LONG_FOR_PEERS
             else:
                 what, long = f"its checkpoint to reach a partner node or {account.levels.path}", _LONG_FOR_STORAGE
                 waits.for_storage.append(task)
             if held > long and not account.has_said_why:
                 account.has_said_why = True
                 account.levels.say(f"has waited {format_duration(long)} for {what}")
-        if waits.for_peers:
-            self._nodes.announce_change()
+        if waits.for_peers or waits.for_storage:
+            self._nodes.announce_change()  # so that they look at their deadlines
         if waits != self._waits:
             self._waits = waits
             self._post(waits)
 
-    async def _answer(self, question: RankQuestion) -> Any:
-        account = self._accounts.get(question.task) or self._open(self._running(question))
-        account.asked[question.rank] = began = time.monotonic()
-        try:
-            if trouble := await asyncio.shield(account.opened):
-                raise RhapsodyError(trouble)
-            grant = self._core.leases.by_id[self._running(question).lease].grant
-            if not (account.saving and account.restoring and account.attempt == question.attempt):
-                account.end_attempt()
-                account.attempt = question.attempt
-                account.saving = Saving(account.levels, grant, question.attempt, self._all_levels)
-                account.restoring = Restoring(account.levels, grant, question.attempt)
-            if account.saving.processes.setdefault(question.rank, question.process) != question.process:
-                raise RhapsodyError("another process of this task has used its checkpoint. Only one in a rank can")
-            match question:
-                case ReserveBuffer():
-                    return await account.saving.reserve(question)
-                case PartSaved():
-                    return account.saving.saved(question)
-                case AwaitDurable():
-                    await account.saving.wait(question.rank)
-                    return None
-            found = await account.restoring.find(question.rank)
-            account.has_restored |= found is not None
-            return found
-        finally:
-            if account.asked.get(question.rank) == began:  # or the next attempt has asked since
-                del account.asked[question.rank]
-
-    def _running(self, question: RankQuestion) -> TaskState:
-        task = self._core.tasks.unfinished.get(question.task)
-        lease = self._core.leases.of_attempt(task, question.attempt)
-        if not (task and lease and lease.grant[question.rank].node in self._nodes.limits):
-            raise RhapsodyError(f"attempt {question.attempt} of task {question.task} is over, so it has no checkpoint")
-        return task
-
-    def _open(self, task: TaskState) -> _Account:
+    def _open(self, task: TaskState) -> Account:
         async def take_up_steps() -> str:
             if before:  # the same child of its parent's last attempt
                 await before.closed.wait()
@@ -187,27 +125,23 @@ class Desk:
             Path(self._place.run_dir, "checkpoints", name),
             origin,
             self._nodes,
-            lambda text: self._post(Notice(f"{label} {text}")),
+            lambda text: self._post(Notice(printable(f"{label} {text}"))),
             partial(self._on_commit, given.task),
         )
+        if not template.keyed:
+            levels.say(
+                "cannot find its checkpoints in a later run: its function refers to something that cannot be hashed"
+            )
         before = self._by_name.get(name)
-        account = self._accounts[given.task] = self._by_name[name] = _Account(
-            levels, asyncio.create_task(take_up_steps())
+        account = self._accounts[given.task] = self._by_name[name] = Account(
+            levels, asyncio.create_task(take_up_steps()), self._all_levels
         )
         return account
 
-    async def _close(self, account: _Account) -> None:
-        levels = account.levels
-        await account.opened
-        levels.try_again()
-        while levels.is_flushing or levels.is_copying:
-            await self._nodes.change()
-        for step in levels.series.steps:
-            levels.series.release(step)
-        levels.advance()
-        account.closed.set()
-        if self._by_name[levels.path.name] is account:
-            del self._by_name[levels.path.name]
+    async def _close(self, account: Account) -> None:
+        await account.close()
+        if self._by_name[name := account.levels.path.name] is account:
+            del self._by_name[name]
 
     def _all_levels(self) -> list[Levels]:
         return [account.levels for account in self._by_name.values()]

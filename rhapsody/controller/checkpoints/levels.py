@@ -22,6 +22,8 @@ class Levels:
         self.series, self.pool = Series(), Pool(nodes)
         self.is_flushing = self.is_copying = self.is_closing = False
         self.serial = 0
+        self.short_of_room: set[int] = set()
+        """The ranks that wait for a buffer."""
         self._on_commit = on_commit
         self._has_said: set[str] = set()
 
@@ -78,7 +80,7 @@ class Levels:
                 await self._prune()
         except OSError as error:
             step.trouble = f"step {step.number} could not be written to {self.path}: {error.strerror or error}"
-            self._say_once("storage", f"goes on without a durable checkpoint: {step.trouble}. Earlier steps are kept")
+            self.say_once("storage", f"goes on without a durable checkpoint: {step.trouble}. Earlier steps are kept")
         if draft:
             await asyncio.to_thread(folder.discard, draft)
         step.transfers -= 1
@@ -137,10 +139,10 @@ class Levels:
             self.nodes.drop(copy)
             if not (reply and reply.failure):
                 return False
-        self._say_once("memory", f"has no copy of its checkpoint on {partner}, which lacks the memory")
+        self.say_once("memory", f"has no copy of its checkpoint on {partner}, which lacks the memory")
         return True
 
-    def _say_once(self, topic: str, text: str) -> None:
+    def say_once(self, topic: str, text: str) -> None:
         if topic not in self._has_said:
             self._has_said.add(topic)
             self.say(text)

@@ -35,8 +35,6 @@ def _why_stale(
 ) -> str:
     if origin.epoch != ours.epoch:
         return "its checkpoints stem from another run, or from before a fresh start"
-    if origin.run == ours.run:
-        return ""
     if origin.run < stale_before[0]:
         return stale_before[1]
     if origin.basis != ours.basis:
@@ -47,4 +45,4 @@ def _why_stale(
 
 def _step(path: Path, manifest: folder.Manifest) -> Step:
     parts = {rank: Part(file.bytes, file.shards, [], file.crc32) for rank, file in enumerate(manifest.files)}
-    return Step((0, manifest.step), 0, parts, manifest.serial, manifest.axes, path)
+    return Step((0, manifest.step, 0), 0, parts, manifest.serial, manifest.axes, path)

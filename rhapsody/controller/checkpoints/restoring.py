@@ -5,6 +5,7 @@ import asyncio
 from rhapsody.checkpoint import folder, tiling
 from rhapsody.controller.checkpoints.levels import Levels
 from rhapsody.controller.checkpoints.series import Step
+from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Grant
 from rhapsody.messages.checkpoints import CheckPart, Cut, Found, Source
 
@@ -56,9 +57,10 @@ class Restoring:
             flaws = await asyncio.gather(*(self._flaw(step, rank) for rank in unchecked))
             if (flaw := next(filter(None, flaws), "")) and step.path:
                 self._levels.say(f"passes over the damaged checkpoint {step.path}: {flaw}")
-                step.path = None
+                path, step.path = step.path, None
                 series.release(step)
                 self._levels.advance()
+                await asyncio.to_thread(folder.reject, path)
         return None
 
     async def _flaw(self, step: Step, rank: int) -> str:
@@ -72,7 +74,9 @@ class Restoring:
         if reply is None:
             raise StepLost(f"lost its node {node}")
         if reply.failure:
-            return f"{name}: {reply.failure.message}"
+            raise RhapsodyError(f"{order.path} cannot be read on {node}: {reply.failure.message}")
+        if reply.answer:
+            return f"{name}: {reply.answer}"
         self._checked.add((step.serial, rank))
         return ""
 

@@ -65,7 +65,9 @@ class Series:
         """By rank, in this attempt."""
         self.released: list[Buffer] = []
         """For the caller to reuse or drop."""
-        self._frontier: Key = (-1, -1)
+        self.left_out: Key | None = None
+        """The first step of this attempt that some rank has saved, and another has gone past."""
+        self._frontier: Key = (-1, -1, -1)
 
     @property
     def newest(self) -> Step | None:
@@ -76,10 +78,12 @@ class Series:
         self.latest[rank] = key
         for skipped in [step for step in self.pending.values() if step.key < key and rank not in step.parts]:
             self.give_up(skipped)
+            self.left_out = self.left_out or skipped.key
         if key > self._frontier:
             self._frontier, self.pending[key] = key, Step(key, attempt)
         if (step := self.pending.get(key)) is None:
             self.released += part.copies
+            self.left_out = self.left_out or key
         else:
             step.parts[rank] = part
         return step
@@ -101,7 +105,7 @@ class Series:
     def end_attempt(self) -> None:
         for step in list(self.pending.values()):
             self.give_up(step)
-        self.latest, self._frontier = {}, (-1, -1)
+        self.latest, self.left_out, self._frontier = {}, None, (-1, -1, -1)
 
     def tidy(self) -> None:
         """Memory keeps the newest step, and the newest that would outlive a node if storage has none as new."""
