@@ -22,8 +22,8 @@ class Watchdog:
         return seconds > _SLOWER * typical and seconds - typical > _SHARE_OF_CYCLE * cycle
 
     def distrusts(self, node: NodeRecord, others: NodeRecord) -> bool:
-        """Tasks that fail now and then on any node give each some strikes."""
-        usual = node.attempts * others.failures / max(others.attempts, 1)
+        """Tasks that fail now and then on any node give each some strikes. Few attempts elsewhere prove little."""
+        usual = node.attempts * (others.failures + 1) / (others.attempts + 2)
         return node.strikes >= _STRIKES + _TIMES_THE_USUAL * usual
 
     def __repr__(self) -> str:

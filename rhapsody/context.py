@@ -142,9 +142,7 @@ class Context:
         with _changing:
             if self._pulse is None and self._task and not (self._ended or self._forked):
                 self._pulse = PulseWriter(self._place.scratch, self._task, self.attempt, self.rank)
-                self._pulse.offer_stack()
-                if self.size > 1:
-                    self._pulse.sample_waits()
+                self._pulse.speak_for_the_rank(has_peers=self.size > 1)
         return self._pulse
 
     def _sign(self) -> None:
@@ -179,6 +177,12 @@ def _note_forking() -> None:
         current._has_forks = True
 
 
+def _before_fork() -> None:
+    """The new process may be the one that beats."""
+    if (current := _current()) and current._place.pulse_seconds and not _changing.locked():
+        current._open_pulse()
+
+
 def _evidence_of_task() -> "Evidence | None":
     from rhapsody.messages.evidence import Evidence
 
@@ -189,13 +193,13 @@ def _evidence_of_task() -> "Evidence | None":
     return evidence
 
 
-def _begin_wait() -> tuple[int, int]:
+def _begin_wait() -> tuple[int, int, bool]:
     current = _current()
-    if current is None or current._forked or current._of_command:
-        return 0, 0
+    if current is None or current._forked:
+        return 0, 0, False
     if current._parent:
         current._parent.lend_when_idle()  # a child may be what puts the key
-    return current._task, current.rank
+    return current._task, current.rank, current._of_command
 
 
 def _see_stopping() -> bool:
@@ -204,7 +208,7 @@ def _see_stopping() -> bool:
 
 
 uses.of_running_task, uses.begin_wait, uses.see_stopping = _evidence_of_task, _begin_wait, _see_stopping
-os.register_at_fork(after_in_child=_note_fork, after_in_parent=_note_forking)
+os.register_at_fork(before=_before_fork, after_in_child=_note_fork, after_in_parent=_note_forking)
 
 
 def _of_command() -> Context | None:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from time import time
 from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
@@ -136,6 +137,11 @@ class Executor:
         here = context()
         if watch and watch.sighting:
             here._sighted = watch.sighting.evidence
+        if function is None and place.pulse_seconds and not run.template.shape.ranks:
+            from rhapsody.client.pulse import PulseWriter
+
+            with closing(PulseWriter(place.scratch, attempt.task, attempt.number, 0)):  # as a rank's wrapper does
+                return self._run_command(run, attempt, args)
         if function is None:
             return self._run_command(run, attempt, args)
         here._begin(attempt.task, None if run.template.pool else enforce.pin)

@@ -166,6 +166,36 @@ def test_a_python_command_beats_and_gives_its_stack(watched):
     assert ": rank 1 on" in error and "line 5, in <module>\n    time.sleep(1000)" in error
 
 
+def test_a_command_is_watched_as_a_whole_whichever_of_its_processes_beat(watched):
+    Path(name := "b\\u é.py").write_text(
+        "import subprocess, sys, time, rhapsody as rh\nrh.context().heartbeat()\n"
+        "if sys.argv[1:]:\n    subprocess.run([sys.executable, __file__])\n    time.sleep(1000)"
+    )
+    with_helper = watched.submit(rh.Task(command=[sys.executable, name, "parent"]))
+    then_silent = watched.submit(rh.Task(shell='"$1" "$2"; sleep 1000'), sys.executable, name)
+    assert "after heartbeat 2" in str(with_helper.exception()) and name in str(with_helper.exception())
+    assert then_silent.exception().reason == "hang"
+
+
+def test_the_beats_of_a_forked_helper_count(watched):
+    def fork():
+        if not os.fork():
+            rh.context().heartbeat()
+            os._exit(0)
+        stuck_here()
+
+    assert "after heartbeat 1" in hang_of(watched, fork)
+
+
+def test_a_wait_on_the_store_excuses_only_the_rank_that_waits():
+    def exchange():
+        rh.context().heartbeat()
+        stuck_here() if rh.context().rank else rh.context().store.get("never")
+
+    with rh.Session(cores=2, policies=[Watchdog(2 * STALL)]) as s:
+        assert ": rank 1 on" in hang_of(s, exchange, ranks=2)
+
+
 def test_a_straggler_is_reported_though_all_ranks_beat_alike(watched):
     def work(slow):
         here = rh.context()

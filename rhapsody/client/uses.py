@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from rhapsody.messages.evidence import Evidence
 
 of_running_task: "Callable[[], Evidence | None]" = lambda: None  # noqa: E731 (`rhapsody.context` replaces it)
-begin_wait: Callable[[], tuple[int, int]] = lambda: (0, 0)  # noqa: E731 (likewise)
-"""Says that the running task may wait on the store, and gives its id and rank."""
+begin_wait: Callable[[], tuple[int, int, bool]] = lambda: (0, 0, False)  # noqa: E731 (likewise)
+"""Says that the running task may wait on the store, and gives its id, its rank, and whether it has other processes."""
 see_stopping: Callable[[], object] = lambda: None  # noqa: E731 (likewise)
 """Says that the end of the job's time has cut the running task short."""
 

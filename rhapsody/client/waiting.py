@@ -18,6 +18,7 @@ _GOLDEN = 0.6180339887
 _MPI_CALL = re.compile(
     r"(?i)(neighbor_)?(all)?(gather|to_?all|reduce_scatter)[vw]?(_block)?|allreduce|scatterv?|bcast|barrier|(?-i:Reduce)"
     r"|(ex)?scan|s?send|recv|sendrecv(_replace)?|m?probe|(?-i:Wait)|wait(all|any|some)|fence"
+    r"|(?-i:Split(_type)?|Dup|Clone|Create(_\w+)?|Sub|Open|Close|Sync|(Read|Write)(_at)?_(all|ordered))"
 )
 _ON_A_COMMUNICATOR = {"reduce": "comm", "wait": "req"}
 """Common words, which count only beside a name that has this in it."""

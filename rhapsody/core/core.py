@@ -52,7 +52,7 @@ class Core:
         self.children = Children(ledger, tasks, leases, self.scheduler, self.cancellations)
         self.walltime = Walltime(tasks, leases, self.children)
         self.store_waits = StoreWaits(tasks, leases, self.children)
-        self.stalls = Stalls(watching, tasks, leases, self._waits_for_others)
+        self.stalls = Stalls(watching, tasks, leases, self._waiting_ranks)
         self.quarantine = Quarantine(watching, ledger, tasks, self.scheduler) if watching else None
         self._fit = Fit(
             ledger, tasks, leases, self.scheduler, self.supervisor, self.extras, self.pools, self.quarantine
@@ -261,8 +261,12 @@ class Core:
             return None, CANCELLED
         return parent, refusal or (None if event.template.pool else self.children.refusal(parent, rank, demand))
 
-    def _waits_for_others(self, task: int) -> bool:
-        return task in self.children.lenders or self.store_waits.key_of(task) is not None
+    def _waiting_ranks(self, task: int) -> set[int]:
+        parent = self.children.lenders.get(task)
+        return {
+            *(parent.lent if parent else ()),
+            *(wait.rank for wait in self.store_waits.open.values() if wait.task == task),
+        }
 
     def _serve_claims(self, now: float) -> list[Message]:
         """Parents that want their cores back go first, and then replicas. What they lack, no task gets."""

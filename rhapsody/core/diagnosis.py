@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-from msgspec.structs import replace
-
 from rhapsody.core.leases import Lease
 from rhapsody.messages.values import Failure
 from rhapsody.messages.watch import Finding
@@ -12,15 +10,13 @@ _STATES = {
     "stopped": "was stopped by a signal",
     "computing": "was still computing",
     "blocked": "was asleep or blocked",
-    "communicating": "was waiting for its peers",
+    "communicating": "was waiting for others",
 }
 
 
 def diagnose(findings: list[Finding], lease: Lease, seconds: float) -> Failure:
     stalled, grant = f"made no progress for {seconds:g} s", lease.grant
     ranks = sorted((finding for finding in findings if finding.pulse.rank >= 0), key=lambda found: found.pulse.rank)
-    if not (ranks or lease.template.shape.ranks):
-        ranks = [replace(finding, pulse=replace(finding.pulse, rank=0)) for finding in findings]
     absent = sorted(set(range(len(grant))) - {finding.pulse.rank for finding in ranks})
     if absent and all(finding.state == "communicating" for finding in ranks):
         if not ranks:

@@ -33,7 +33,7 @@ class Paces:
         self._before = beating
         counts_work = all(new.units > old.units for old, new in spans)
         steps = [new.units - old.units if counts_work else max(new.beats - old.beats, 1) for old, new in spans]
-        paces = [(new.busy - old.busy) / count for (old, new), count in zip(spans, steps, strict=True)]
+        paces = [max(new.busy - old.busy, 0) / count for (old, new), count in zip(spans, steps, strict=True)]
         typical = median_low(paces)
         for (old, new), count, pace in zip(spans, steps, paces, strict=True):
             lags = policy.lags(pace, typical, (new.beat_at - old.beat_at) / count)

@@ -55,7 +55,9 @@ class Quarantine:
         self._count(node, 1, failures=1)
         (failed_on := self._failed_on.setdefault(outcome.task, [])).append(node)
         for avoid in () if task.group or task.template.pool else (sorted(set(failed_on)), [node]):
-            if self._scheduler.capacity.place(shape := replace(task.template.shape, avoid=tuple(avoid))):
+            # At the size that it had: an elastic task would keep a smaller one for all of its attempt.
+            if self._scheduler.capacity.place(replace(lease.template.shape, avoid=tuple(avoid))):
+                shape = replace(task.template.shape, avoid=tuple(avoid))
                 task.template, self.steered[outcome.task] = replace(task.template, shape=shape), now
                 return
 

@@ -26,6 +26,7 @@ class _Watched:
     last_sign: float
     """Or the end of the last wait that was not its fault."""
     excused: float
+    excused_ranks: dict[int, float] = field(default_factory=dict)
     has_signalled: bool = False
     progress: str = ""
     reports: dict[str, tuple[float, list[Pulse]]] = field(default_factory=dict)
@@ -38,9 +39,10 @@ class _Watched:
 class Stalls:
     """It goes by what agents have measured. So a node that falls silent, or a late controller, stalls nothing."""
 
-    def __init__(self, policy: WatchPolicy | None, tasks: Tasks, leases: Leases, is_excused: Callable[[int], bool]):
+    def __init__(self, policy: WatchPolicy | None, tasks: Tasks, leases: Leases, waiting: Callable[[int], set[int]]):
+        """`waiting` gives the ranks of a task that wait for other tasks."""
         self.stragglers: deque[str] = deque(maxlen=_MOST_STRAGGLERS)
-        self._policy, self._tasks, self._leases, self._is_excused = policy, tasks, leases, is_excused
+        self._policy, self._tasks, self._leases, self._waiting = policy, tasks, leases, waiting
         self._watched: dict[int, _Watched] = {}
         self._on_node: dict[str, set[int]] = {}
         self._first_signs: dict[int, float] = {}
@@ -74,10 +76,13 @@ class Stalls:
         for task, watched in list(self._watched.items()):
             if self._leases.of_attempt(self._tasks.unfinished.get(task), watched.attempt) is not watched.lease:
                 del self._watched[task]
-            elif is_stopping or task in self._waits.for_storage or self._is_excused(task):
+            elif is_stopping or task in self._waits.for_storage:
                 watched.last_sign = watched.excused = now
                 watched.paces.forget()
             elif not watched.stalled_for:
+                if waiting := self._waiting(task):
+                    watched.last_sign, watched.excused_ranks = now, watched.excused_ranks | dict.fromkeys(waiting, now)
+                    watched.paces.forget()
                 yield from self._review(task, watched)
 
     def on_examined(self, event: Examined) -> Condemn | None:
@@ -89,6 +94,10 @@ class Stalls:
         watched.unexamined.remove(event.node)
         if watched.unexamined:
             return None
+        waiting = self._waiting(event.task)
+        for finding in watched.findings:
+            if finding.pulse.rank in waiting and finding.state != "stopped":
+                finding.state = "communicating"
         failure = diagnose(watched.findings, watched.lease, watched.stalled_for)
         if wait := self._waits.for_peers.get(event.task):
             failure.message += f". It was waiting for {wait}"
@@ -125,7 +134,8 @@ class Stalls:
         for heard, pulses in watched.reports.values():
             for pulse in pulses:
                 if pulse.beats:
-                    quiet = max(quiet, min(pulse.busy_and_quiet, heard - watched.excused))
+                    excused = max(watched.excused, watched.excused_ranks.get(pulse.rank, watched.excused))
+                    quiet = max(quiet, min(pulse.busy_and_quiet, heard - excused))
         if quiet > allowed:
             watched.stalled_for, watched.unexamined = allowed, {slot.node for slot in watched.lease.grant}
             yield from (Examine(node, task, watched.attempt) for node in sorted(watched.unexamined))

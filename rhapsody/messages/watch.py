@@ -7,6 +7,8 @@ from msgspec import Struct
 from rhapsody.messages.base import Message
 from rhapsody.messages.values import Failure
 
+State = Literal["stopped", "computing", "blocked", "communicating"]
+
 
 class Pulse(Struct, array_like=True, gc=False):
     """One rank's progress. All times are seconds. A busy one leaves out the rank's waits for its peers."""
@@ -47,7 +49,7 @@ class Examine(Message):
 class Finding(Struct, array_like=True, gc=False):
     pulse: Pulse
     node: str
-    state: Literal["stopped", "computing", "blocked", "communicating"]
+    state: State
     stack: str
 
 

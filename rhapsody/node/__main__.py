@@ -69,7 +69,10 @@ def main() -> None:
 
     # There is no time to save after SIGTERM: Ray ends at it, and if srun has got it too, SIGKILL follows at once.
     run = partial(run_agent, join, place)
-    say(keeper.keep(run, place.scratch, lifeline=0, on_sigterm=partial(say, keeper.TERMINATED)) or "has ended")
+    say(
+        keeper.keep(run, place.scratch, lifeline=0, on_sigterm=partial(say, keeper.TERMINATED))
+        or "has lost contact with the controller, or was told to end"
+    )
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     Rescue(join, place, lifeline=0).stand_by()
 

@@ -9,18 +9,28 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
-from rhapsody.messages.watch import Examine, Examined, Finding, Pulse, Pulses
+from rhapsody.messages.watch import Examine, Examined, Finding, Pulse, Pulses, State
 from rhapsody.node import family, linux
 from rhapsody.wire import flags, pulses
 
 _STACK_SECONDS = 1.0
 _STILL_WAITING_SECONDS = 0.3
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u(?!0000)[0-9a-f]{4}|U000[1-9a-f][0-9a-f]{4})")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+class _Rank(NamedTuple):
+    name: str
+    pulse: Pulse
+    pid: int
+    speaker: int
+    is_waiting: bool
 
 
 class PulseReader:
@@ -33,48 +43,39 @@ class PulseReader:
         had_any = False
         while True:
             await asyncio.sleep(self._place.pulse_seconds)
-            found = [pulse for pulse, *_ in self._read("*")]
+            found = [rank.pulse for rank in self._read("*")]
             if found or had_any:
                 self._tell(Pulses(self._place.node, found))
             had_any = bool(found)
 
     async def examine(self, order: Examine) -> None:
         ranks = list(self._read(f"{order.task}.{order.attempt}.*"))
-        findings, asked = [], {}
-        for pulse, pid, is_waiting, _ in ranks:
-            findings.append(Finding(pulse, self._place.node, "blocked", ""))
-            states = _states(pid)
-            if psutil.STATUS_STOPPED in states or psutil.STATUS_TRACING_STOP in states:
-                findings[-1].state = "stopped"
-            elif is_waiting or psutil.STATUS_RUNNING in states:
-                findings[-1].state = "communicating" if is_waiting else "computing"
+        findings = [Finding(rank.pulse, self._place.node, _state(rank), "") for rank in ranks]
+        asked = {}
         # Only now, since a rank that is woken may let the others go on.
-        for finding, (_, pid, _, path) in zip(findings, ranks, strict=True):
-            if (stack := path.with_name(path.name + pulses.STACK)).exists():
+        for finding, rank in zip(findings, ranks, strict=True):
+            if rank.speaker in [process.pid for process in _processes(rank.pid)]:
                 with suppress(OSError):
-                    linux.signal_main_thread(pid, pulses.STACK_SIGNAL)
-                    os.kill(pid, signal.SIGCONT)
-                    asked[stack] = finding
+                    linux.signal_main_thread(rank.speaker, pulses.STACK_SIGNAL)
+                    os.kill(rank.speaker, signal.SIGCONT)
+                    asked[self._folder / (rank.name + pulses.STACK)] = finding
         for stack, text in (await asyncio.to_thread(_await_stacks, list(asked))).items():
             asked[stack].stack = text
         self._tell(Examined(self._place.node, order.task, order.attempt, findings))
 
-    def _read(self, pattern: str) -> Iterator[tuple[Pulse, int, bool, Path]]:
-        """Also each one's process, whether that waits for its peers, and its file."""
+    def _read(self, pattern: str) -> Iterator[_Rank]:
         with suppress(FileNotFoundError):  # the keeper is clearing up
             for path in list(self._folder.glob(pattern)):
                 with suppress(FileNotFoundError):
                     if path.suffix == pulses.STACK or len(data := path.read_bytes()) < pulses.SIZE:
                         continue
-                    pulse, pid, is_waiting = _parsed(path.name, data)
-                    if psutil.pid_exists(pid):
-                        yield pulse, pid, is_waiting, path
+                    if psutil.pid_exists((rank := _parsed(path.name, data)).pid):
+                        yield rank
                     else:
-                        path.unlink()
-                        os.unlink(f"{path}{pulses.STACK}")
+                        pulses.withdraw(self._place.scratch, path.name)
 
 
-def _parsed(name: str, data: bytes) -> tuple[Pulse, int, bool]:
+def _parsed(name: str, data: bytes) -> _Rank:
     now, (task, attempt, rank) = time.monotonic(), map(int, name.split("."))
     pid, began = pulses.START.unpack_from(data)
     first, last, waited_by_last = pulses.SIGNS.unpack_from(data, pulses.SIGNS_AT)
@@ -86,16 +87,24 @@ def _parsed(name: str, data: bytes) -> tuple[Pulse, int, bool]:
         pulse.beat_at, pulse.busy = beat_at - began, beat_at - began - waited_by_beat
         # A long wait, sampled, seems to have some work in it. So one that still goes on counts in full.
         pulse.busy_and_quiet = 0.0 if now - seen_waiting < 1 else pulse.quiet - (waited - waited_by_last)
-    return pulse, pid, now - seen_waiting < _STILL_WAITING_SECONDS
+    (speaker,) = pulses.SPEAKER.unpack_from(data, pulses.SPEAKER_AT)
+    return _Rank(name, pulse, pid, speaker, now - seen_waiting < _STILL_WAITING_SECONDS)
 
 
-def _states(pid: int) -> set[str]:
-    states: set[str] = set()
+def _processes(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        for process in (psutil.Process(pid), *family.descendants(pid)):
-            with suppress(psutil.Error):
-                states.add(process.status())
-    return states
+        return [psutil.Process(pid), *family.descendants(pid)]
+    return []
+
+
+def _state(rank: _Rank) -> State:
+    states: set[str] = set()
+    for process in _processes(rank.pid):
+        with suppress(psutil.Error):
+            states.add(process.status())
+    if states & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}:
+        return "stopped"
+    return "communicating" if rank.is_waiting else "computing" if psutil.STATUS_RUNNING in states else "blocked"
 
 
 def _await_stacks(paths: list[Path]) -> dict[Path, str]:
@@ -111,7 +120,7 @@ def _await_stacks(paths: list[Path]) -> dict[Path, str]:
 
 def _text(path: Path) -> str:
     with suppress(FileNotFoundError):
-        return path.read_text("unicode_escape")
+        return _ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)), path.read_text("ascii", "replace"))
     return ""
 
 

@@ -67,8 +67,8 @@ class Store(Keyed):
             if not isinstance(timeout, Real) or timeout != timeout:
                 raise SpecError(f"timeout takes seconds or None, not {timeout!r:.80}")
             timeout = None if timeout == inf else max(float(timeout), 0.0)
-        task, rank = (SCRIPT, 0) if self._is_the_scripts else uses.begin_wait()
-        request = Get(0, key, timeout, task, rank, timed=timeout is not None)
+        task, rank, has_siblings = (SCRIPT, 0, False) if self._is_the_scripts else uses.begin_wait()
+        request = Get(0, key, timeout, task, rank, timed=timeout is not None or has_siblings)
         while True:
             try:
                 entry = self._exchange(key, _ask, request).entry

@@ -3,6 +3,8 @@ from random import Random
 import pytest
 from simulated import RAISED, Cluster, node
 
+from rhapsody.messages.values import Failure
+from rhapsody.messages.watch import Condemn
 from rhapsody.policies import Watchdog
 
 
@@ -59,6 +61,23 @@ def test_nor_do_tasks_that_fail_by_chance(rate):
     run.submit_many(4000, retries=5)
     work(run, lambda *_: rng.random() < rate)
     assert quarantined(run) == []
+
+
+def test_nor_do_they_when_one_node_gets_all_first_attempts():
+    run, rng = cluster(checked=False), Random(1)
+    for _ in range(3000):
+        run.submit(retries=5)
+        work(run, lambda *_: rng.random() < 0.05)
+    assert quarantined(run) == []
+
+
+def test_an_elastic_task_does_not_shrink_to_avoid_a_node():
+    run = cluster(cores=1)
+    task = run.submit(ranks=(2, 3), retries=1)
+    run.settle()
+    run.handle(Condemn(task, 1, Failure("hang", "made no progress", node="n2")))
+    run.settle()
+    assert (run.tasks[task].retried, run.running()[task].ranks) == (["hang"], 3)
 
 
 def test_tasks_that_fail_everywhere_do_not_hide_a_bad_node():
