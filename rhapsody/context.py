@@ -54,7 +54,8 @@ class Context:
     def comm(self) -> Any:
         """The task's own mpi4py communicator."""
         if self._comm is None:
-            raise RhapsodyError("only an MPI function has comm: not a task without ranks, a torch task or a command")
+            cause = "it is a command" if self._of_command else "it has no ranks or its runtime is torch"
+            raise RhapsodyError(f"this task has no MPI communicator, since {cause}")
         return self._comm
 
     @property

@@ -32,7 +32,7 @@ LARGE_CORES = 256
 
 
 class Allocation:
-    def __init__(self, launch: Launch, pulse_seconds: float) -> None:
+    def __init__(self, launch: Launch, pulse_seconds: float = 0.0) -> None:
         self.notices: list[str] = []
         self.nodes: dict[str, NodeInfo] = {}
         self._lost: set[str] = set()

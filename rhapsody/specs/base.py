@@ -83,7 +83,8 @@ def number_or_range(given: object, lowest_min: int) -> int | tuple[int, int]:
         least, most = TypeAdapter[tuple[int, int]](tuple[Count, Positive]).validate_python(given)
         if lowest_min <= least <= most:
             return least, most
-    raise ValueError(f"give a whole number from 1, or (min, max) with {lowest_min} <= min <= max, not {given!r:.80}")
+    pair = f"(min, max) with min at most max{' and at least 1' * lowest_min}"
+    raise ValueError(f"give a whole number from 1, or {pair}, not {given!r:.80}")
 
 
 class InvalidFields(SpecError):
