@@ -48,13 +48,14 @@ class Desk:
         self._place, self._nodes, self._core, self._judge = place, nodes, core, judge
         self._post, self._on_commit = post, on_commit
         self._accounts: dict[int, Account] = {}
-        self._by_name: dict[str, Account] = {}
+        self._open_accounts: dict[Account, None] = {}
         """Also those of tasks that have ended, until their last step is durable."""
+        self._by_name: dict[str, Account] = {}
         self._waits = CheckpointWaits([], {})
 
     @property
     def is_flushing(self) -> bool:
-        return any(account.levels.is_flushing or account.levels.is_closing for account in self._by_name.values())
+        return any(levels.is_flushing or levels.is_closing for levels in self._all_levels())
 
     def on_question(self, channel: Channel, question: RankQuestion) -> None:
         def on_answer(answer: Reply | Condemn) -> None:
@@ -84,9 +85,9 @@ class Desk:
 
     def on_node_lost(self, node: str) -> None:
         self._nodes.on_node_lost(node)
-        for account in self._by_name.values():
-            account.levels.series.on_node_lost(node)
-            account.levels.advance()
+        for levels in self._all_levels():
+            levels.series.on_node_lost(node)
+            levels.advance()
 
     def on_tick(self) -> None:
         now, waits = time.monotonic(), CheckpointWaits([], {})
@@ -136,12 +137,14 @@ class Desk:
         account = self._accounts[given.task] = self._by_name[name] = Account(
             levels, asyncio.create_task(take_up_steps()), self._all_levels
         )
+        self._open_accounts[account] = None
         return account
 
     async def _close(self, account: Account) -> None:
         await account.close()
+        del self._open_accounts[account]
         if self._by_name[name := account.levels.path.name] is account:
             del self._by_name[name]
 
     def _all_levels(self) -> list[Levels]:
-        return [account.levels for account in self._by_name.values()]
+        return [account.levels for account in self._open_accounts]
