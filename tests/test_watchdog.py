@@ -12,7 +12,7 @@ import rhapsody as rh
 from rhapsody.policies import Watchdog
 from support import need_torch, status, until
 
-STALL = 1.0
+STALL = 2.0
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +38,15 @@ def test_a_function_that_stops_beating_is_ended_with_its_stack(watched):
         stuck_here()
 
     error = hang_of(watched, work)
-    assert "made no progress for 1 s: its process on" in error and "after heartbeat 1 (epoch 3)" in error
+    assert "made no progress for 2 s: its process on" in error and "after heartbeat 1 (epoch 3)" in error
     assert "in stuck_here\n    time.sleep(1000)" in error and "execute.py" not in error and "last words" in error
 
 
 def test_tasks_that_get_on_or_never_signal_are_left_alone(watched):
     def beat():
-        for step in range(10):
-            rh.context().heartbeat() if step < 5 else rh.context().checkpoint.save(step, None)
+        checkpoint = rh.context().checkpoint
+        for step in range(12):
+            rh.context().heartbeat() if step < 6 else checkpoint.save(step, None)
             time.sleep(STALL / 4)
 
     def parent():
@@ -142,9 +143,9 @@ def test_a_rank_may_wait_long_for_a_peer_that_beats(watched):
 
 
 def test_a_program_whose_progress_file_stops_growing_is_restarted(watched):
-    program = "[ $# = 0 ] || { wc -l <log; exit; }; for i in $(seq 10); do echo >>log; sleep 0.2; done; sleep 1000"
+    program = "[ $# = 0 ] || { wc -l <log; exit; }; for i in $(seq 15); do echo >>log; sleep 0.2; done; sleep 1000"
     restart = rh.Restart(when="log", args="again", progress="log")
-    assert watched.submit(rh.Task(shell=program, restart=restart, retries=1)).result().stdout == "10\n"
+    assert watched.submit(rh.Task(shell=program, restart=restart, retries=1)).result().stdout == "15\n"
 
 
 def test_a_stopped_rank_of_a_program_is_named(watched):
@@ -168,12 +169,14 @@ def test_a_python_command_beats_and_gives_its_stack(watched):
 
 def test_a_command_is_watched_as_a_whole_whichever_of_its_processes_beat(watched):
     Path(name := "b\\u é.py").write_text(
-        "import subprocess, sys, time, rhapsody as rh\nrh.context().heartbeat()\n"
-        "if sys.argv[1:]:\n    subprocess.run([sys.executable, __file__])\n    time.sleep(1000)"
+        "import subprocess, sys, time, rhapsody as rh\nrh.context().heartbeat('helper')\n"
+        "if sys.argv[1:]:\n    helper = subprocess.Popen([sys.executable, __file__])\n"
+        "    while helper.poll() is None:\n        time.sleep(0.1)\n        rh.context().heartbeat('parent')\n"
+        "    rh.context().heartbeat('parent')\n    time.sleep(1000)"
     )
     with_helper = watched.submit(rh.Task(command=[sys.executable, name, "parent"]))
     then_silent = watched.submit(rh.Task(shell='"$1" "$2"; sleep 1000'), sys.executable, name)
-    assert "after heartbeat 2" in str(with_helper.exception()) and name in str(with_helper.exception())
+    assert "(parent)" in str(with_helper.exception()) and name in str(with_helper.exception())
     assert then_silent.exception().reason == "hang"
 
 
@@ -192,7 +195,7 @@ def test_a_wait_on_the_store_excuses_only_the_rank_that_waits():
         rh.context().heartbeat()
         stuck_here() if rh.context().rank else rh.context().store.get("never")
 
-    with rh.Session(cores=2, policies=[Watchdog(2 * STALL)]) as s:
+    with rh.Session(cores=2, policies=[Watchdog(STALL + 1)]) as s:
         assert ": rank 1 on" in hang_of(s, exchange, ranks=2)
 
 

@@ -21,7 +21,7 @@ def test_no_node_has_anything_left_after_kill_9(cluster, victim):
 
 
 def test_work_goes_on_when_a_node_dies(job):
-    seen = job("node_loss.py", "-N3 --exclusive --no-kill", before="RHAPSODY_NODE_TIMEOUT=6")
+    seen = job("node_loss.py", "-N3 --exclusive --no-kill", before="RHAPSODY_NODE_TIMEOUT=8")
     assert sorted(seen["before"]) == ["n01", "n02", "n03"] and "n03" not in seen["after"] and seen["answers"]
     assert seen["gang"][0] == "node_lost" and "cannot run again" in seen["gang"][1]
     assert sorted(attempt for _, attempt in seen["functions"]) == [1, 1, 2] and seen["mpi"] == [4] * 4

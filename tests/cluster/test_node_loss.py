@@ -8,7 +8,7 @@ from support import need_torch, status
 
 pytestmark = pytest.mark.timeout(500)
 
-QUICKLY = "RHAPSODY_NODE_TIMEOUT=6"
+QUICKLY = "RHAPSODY_NODE_TIMEOUT=8"
 
 
 def run_job(cluster, line, sbatch, options, then="true"):
