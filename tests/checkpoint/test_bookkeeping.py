@@ -53,7 +53,7 @@ class Daemons(Nodes):
 async def save_for_ever(nodes, room, saving, attempt, rank, node, first):
     for step in range(first, 10**9):
         buffer = await room.reserve(checkpoints.ReserveBuffer(0, 1, attempt, rank, 1, SIZE))
-        assert len(buffer.own) <= 4
+        assert len(buffer.own) <= 5
         nodes.memory[node, buffer.name] = "half written"
         await nodes.pause(5)
         nodes.memory[node, buffer.name] = f"{step} {rank}"

@@ -6,8 +6,9 @@ from rhapsody.controller.checkpoints.nodes import Nodes
 from rhapsody.controller.checkpoints.series import Buffer
 from rhapsody.messages.checkpoints import Buffers
 
-_FEW = 4
-"""For a step that goes to storage, one that has its copies, the newest, and the next."""
+_FEW = 5
+"""For a step that goes to storage, one that has its copies, one that gets them, the newest, and the next."""
+_USUAL = 3
 _MANY, _SMALL_BYTES = 64, 256 << 20
 """While all of a rank's buffers are smaller than this, it can be many steps ahead of its peers."""
 _WORTH_PREPARING = 1 << 20
@@ -62,7 +63,7 @@ class Pool:
     def prepare_spare(self, rank: int, node: str, size: int) -> Buffers | None:
         """Only from memory that nobody is about to need."""
         has_room = self._nodes.used[node] + size < self._nodes.limit(node) / 2
-        if self._free[rank] or size < _WORTH_PREPARING or len(self._own[rank]) >= _FEW - 1 or not has_room:
+        if self._free[rank] or size < _WORTH_PREPARING or len(self._own[rank]) >= _USUAL or not has_room:
             return None
         if buffer := self.grow(rank, node, size):
             self._free[rank].append(buffer)
