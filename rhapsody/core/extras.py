@@ -145,7 +145,7 @@ class Extras:
 
     def _place_of_next(self, service: ServiceState) -> Grant | None:
         if service.generation not in self._places:
-            capacity = Capacity(account.info for account in self._ledger.accounts.values())
+            capacity = Capacity((account.info for account in self._ledger.accounts.values()), self._ledger.closed)
             for replica in self._supervisor.replicas.values():
                 if not replica.stopping:
                     capacity.keep("", replica.shape, replica.grant)

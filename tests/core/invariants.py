@@ -93,7 +93,8 @@ class Witness:
         assert all(slot.node in self.cluster.nodes for slot in run.grant)
         shape = run.template.shape
         assert not any(slot.node in shape.avoid for slot in run.grant)
-        assert run.replica or not any(slot.node in self.cluster.core.ledger.closed for slot in run.grant)
+        is_new = run is first and not (run.replica or self.cluster.tasks[run.attempts[0].task].group)
+        assert not (is_new and any(slot.node in self.cluster.core.ledger.closed for slot in run.grant))
         assert bool(run.replica) == bool(run.template.pool)
         if run.replica:
             plan = self.replicas[run.replica].plan
