@@ -60,11 +60,11 @@ class Context:
 
     @property
     def stopping(self) -> bool:
-        """Whether the run is out of time. A task that has seen it true has not finished, whatever it returns."""
+        """Whether to save and return. A task that has seen it true has not finished, whatever it returns."""
         if self._task and not self._heeds:
             self._heeds = True
-            flags.put(self._place.scratch, f"{flags.HEEDS}{self._task}")
-        if not self._saw_stopping and flags.is_up(self._place.scratch, flags.STOPPING):
+            flags.put(self._place.scratch, flags.HEEDS + self._which)
+        if not self._saw_stopping and flags.must_stop(self._place.scratch, self._which):
             self._saw_stopping = True
             if self._of_command:
                 from rhapsody.messages.control import SawStopping
@@ -72,8 +72,12 @@ class Context:
 
                 ask_controller(self._place, SawStopping(0, self._task))
             elif self._forked:
-                flags.put(self._place.scratch, f"{flags.SEEN}{self._task}")
+                flags.put(self._place.scratch, flags.SEEN + self._which)
         return self._saw_stopping
+
+    @property
+    def _which(self) -> str:
+        return f"{self._task}.{self.attempt}"
 
     def heartbeat(self, progress: object = None) -> None:
         """Tells the run's `Watchdog`, if it has one, that this rank gets on. `progress` is a step's number, say."""
@@ -160,8 +164,8 @@ class Context:
         if self._pulse:
             self._pulse.close()
         if self._heeds or self._has_forks:
-            self._saw_stopping |= flags.is_up(self._place.scratch, f"{flags.SEEN}{self._task}")
-            flags.remove(self._place.scratch, f"{flags.HEEDS}{self._task}")
+            self._saw_stopping |= flags.is_up(self._place.scratch, flags.SEEN + self._which)
+            flags.remove(self._place.scratch, flags.HEEDS + self._which)
 
 
 def _current() -> Context | None:

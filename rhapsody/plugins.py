@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -27,6 +28,15 @@ def installed(kind: Literal["runtimes", "policies"]) -> frozenset[str]:
     from importlib.metadata import entry_points
 
     return frozenset(entry_points(group=f"rhapsody.{kind}").names)
+
+
+def with_default_policies(given: Iterable[Any]) -> dict[str, Any]:
+    """By kind."""
+    policies = {policy.kind: policy for policy in given}
+    for kind, default in (("order", "backfill"), ("scale", "autoscale")):
+        if kind not in policies:
+            policies[kind] = load("policies", default)()
+    return policies
 
 
 def usual_runtime(is_function: bool, has_ranks: bool) -> str:

@@ -49,7 +49,7 @@ def run_command(run: Run, attempt: Attempt, args: Sequence[object], place: Place
         if template.shape.ranks:
             from rhapsody.runtimes.mpi.launch import launch_command
 
-            argv, env = launch_command(run, argv, dict(env), place)
+            argv, env = launch_command(run, argv, {**env, flags.LEASE: str(run.lease)}, place)
             encoded = _encode(env)
         elif preparation:
             argv, env = preparation.command(argv, env, folder, run.grant[0].gpu_mask if run.grant[0].gpus else "")

@@ -27,7 +27,7 @@ from rhapsody.runtimes.job_signals import JobSignals
 from rhapsody.runtimes.leftovers import end_leftovers
 from rhapsody.runtimes.streams import Streams
 from rhapsody.runtimes.watch import Watch
-from rhapsody.wire import addresses
+from rhapsody.wire import addresses, flags
 from rhapsody.wire.aside import tell_controller
 
 _HOLDS_NO_ARGUMENTS = frozenset({NoneType, FunctionType, BuiltinFunctionType})
@@ -40,6 +40,7 @@ class Executor:
         self._cpus: set[int] = set()
         self._grant: Grant = ()
         self._addresses: addresses.Addresses | None = None
+        self._lease = 0
         self._streams = Streams()
         self._variables = enforce.Variables()
         self.job_signals = JobSignals(place.scratch)
@@ -59,6 +60,8 @@ class Executor:
             if run.grant is not self._grant:
                 self._learn_addresses()
             self._move_to(run.grant)
+            if comm and run.lease != self._lease:
+                self._announce_rank(run.lease)
             here = context()
             here._key = attempt.key
             watch = None if rank else Watch(template, attempt, self._place)
@@ -96,6 +99,16 @@ class Executor:
         if os.sched_getaffinity(0) != self._cpus:
             enforce.pin(self._cpus)
         self._variables.restore()
+
+    def _announce_rank(self, lease: int) -> None:
+        """So that this node's agent can pause it."""
+        scratch = self._place.scratch
+        if self._lease:
+            flags.remove(scratch, f"{flags.RANKS}/{self._lease}.{self._process}")
+        else:
+            self._process: str = flags.rank_flag(lease, os.getpid()).partition(".")[2]
+        self._lease = lease
+        flags.put(scratch, f"{flags.RANKS}/{lease}.{self._process}")
 
     def _learn_addresses(self) -> None:
         if (here := addresses.read(self._place.scratch)) is not self._addresses:

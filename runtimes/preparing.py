@@ -1,6 +1,7 @@
 """A runner whose process can start only once its surroundings are ready."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from rhapsody.messages.values import Failure
@@ -22,5 +23,5 @@ class PreparingRunner(ProcessRunner):
         if self._ending:
             return None
         late = Failure("launch", f"did not start within {seconds:g} s")
-        self._timer = self._loop.call_later(seconds, self._end, late)
+        self._set_timer(seconds, partial(self._end, late))
         return result

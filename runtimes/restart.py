@@ -28,7 +28,7 @@ _LOOK_SECONDS = 0.05
 def run_restartable(run: Run, attempt: Attempt, args: Sequence[object], place: Place) -> Exited | Failure:
     plan, folder = run.template.restart, os.getcwd()
     assert plan
-    if flags.is_up(place.scratch, flags.STOPPING):
+    if flags.must_stop(place.scratch, f"{attempt.task}.{attempt.number}"):
         return STOPPED
     if plan.stop_file:
         Path(plan.stop_file).unlink(missing_ok=True)
@@ -69,7 +69,7 @@ def _run_until_told(run: Run, attempt: Attempt, args: Sequence[object], place: P
     if template.shape.ranks:
         order = (rank.STOP_ORDER, f"{plan.signal or 0} {template.timeout or inf}")
         run = replace(run, template=replace(template, env=(*template.env, order)))
-    stopper = _Stopper(run, plan, folder, place)
+    stopper = _Stopper(run, f"{attempt.task}.{attempt.number}", plan, folder, place)
     stopper.start()
     try:
         with _deaf_to_the_warning() if plan.signal != signal.SIGUSR1 else nullcontext():
@@ -95,20 +95,21 @@ def _deaf_to_the_warning() -> Iterator[None]:
 
 
 class _Stopper(threading.Thread):
-    def __init__(self, run: Run, plan: RestartPlan, folder: str, place: Place) -> None:
+    def __init__(self, run: Run, attempt: str, plan: RestartPlan, folder: str, place: Place) -> None:
         super().__init__(name="rhapsody stopper", daemon=True)
         self.ended = threading.Event()
         self._template, self._plan, self._folder, self._place = run.template, plan, folder, place
-        self._began = time.monotonic()
+        self._attempt, self._began = attempt, time.monotonic()
+        self._verdict: Failure | None = None
 
     def verdict(self) -> Failure | None:
         """Why the program is to stop. However it then exits, it has not finished."""
-        timeout = self._template.timeout
-        if flags.is_up(self._place.scratch, flags.STOPPING):
+        timeout, scratch = self._template.timeout, self._place.scratch
+        if flags.must_stop(scratch, self._attempt):
             return STOPPED
-        if timeout and time.monotonic() - self._began >= timeout:
-            return timed_out(timeout, self._place.node)
-        return None
+        if timeout and time.monotonic() - self._began >= timeout + flags.paused_seconds(scratch, self._attempt):
+            self._verdict = timed_out(timeout, self._place.node)
+        return self._verdict
 
     def run(self) -> None:
         while not self.ended.wait(_LOOK_SECONDS):

@@ -4,7 +4,8 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import groupby, islice, repeat
 from typing import Any
 
@@ -56,9 +57,11 @@ class ProcessRunner:
         self._began = time.time()
         self._oom_kills = oom.kills()
         self._timed: Attempt | None = None
-        self._timer: asyncio.TimerHandle | None = self._loop.call_later(
-            START_SECONDS, self._end, Failure("launch", f"did not start within {START_SECONDS} s")
-        )
+        self._timer: asyncio.TimerHandle | None = None
+        self._alarm: tuple[float, Callable[[], None]] | None = None
+        """The seconds that were left when the timer was last started or stopped, and what it does."""
+        self._paused = False
+        self._set_timer(START_SECONDS, partial(self._end, Failure("launch", f"did not start within {START_SECONDS} s")))
         self._captures = [Capture(host, stream, self._printer, self._on_output) for stream in _STREAMS]
 
     @staticmethod
@@ -85,6 +88,16 @@ class ProcessRunner:
 
     def close(self) -> None:
         self._end(None)
+
+    def pause(self, paused: bool) -> int | None:
+        self._paused = paused
+        if self._alarm:
+            seconds, action = self._alarm
+            self._set_timer(self._timer.when() - self._loop.time() if self._timer else seconds, action)
+        # Ranks are paused by their own nodes. Their launcher must go on answering Slurm.
+        if self._child and not self._ending and self._pending and not self._pending[0][1].template.shape.ranks:
+            return self._child.process.pid
+        return None
 
     def _send(self, run: Run) -> None:
         raise NotImplementedError
@@ -169,9 +182,16 @@ class ProcessRunner:
                 verdict = timed_out(timeout, self._host.place.node)
                 if (plan := self._pending[0][1].template.restart) and plan.can_be_told:
                     timeout += plan.grace  # its worker tells it to stop
-                self._timer = self._loop.call_later(timeout, self._interrupt, first.task, verdict)
+                self._set_timer(timeout, partial(self._interrupt, first.task, verdict))
+
+    def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        self._cancel_timer()
+        self._alarm = seconds, action
+        if not self._paused:
+            self._timer = self._loop.call_later(seconds, action)
 
     def _cancel_timer(self) -> None:
+        self._alarm = None
         if self._timer:
             self._timer.cancel()
             self._timer = None

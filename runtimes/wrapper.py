@@ -11,7 +11,7 @@ from rhapsody import plugins
 from rhapsody.client import pickling
 from rhapsody.client.coroutines import awaited
 from rhapsody.client.digest import hash_bytes
-from rhapsody.messages.plugins import Host, Runner
+from rhapsody.messages.plugins import Host, Runner, pause_runner
 from rhapsody.messages.tasks import Run
 from rhapsody.messages.values import Blob
 
@@ -52,6 +52,9 @@ class Wrapper:
 
     def kill(self, task: int) -> None:
         self._runner.kill(task)
+
+    def pause(self, paused: bool) -> int | None:
+        return pause_runner(self._runner, paused)
 
     def close(self) -> None:
         self._runner.close()

@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Site
+from rhapsody.messages.power import Rating
 from rhapsody.slurm.options import Option, parse_option
 from rhapsody.slurm.tables import Table, did_you_mean, flag, listed, read_table, text, whole
-from rhapsody.specs.units import parse_duration
+from rhapsody.specs.units import parse_duration, parse_watts
 
 VERSION = 1
 SITES = Path(__file__).parent / "sites"
@@ -19,6 +20,7 @@ MAX_MINUTES = 365 * 24 * 60
 _KEYS = (
     *("version", "untested", "account", "partition", "qos", "requires", "options", "setup", "limits"),
     *("cores", "gpus", "binding", "mpi", "step_options", "local_disk", "max_steps", "poll_seconds"),
+    *Rating.__struct_fields__,
 )
 _QUEUE = ("account", "partition", "qos")
 _MPI_FAMILIES = ("mpich", "openmpi", "cray_shasta")
@@ -80,6 +82,7 @@ def load_profile(site: str) -> Profile:
             local_disk=table.get("local_disk", _folder, ""),
             max_steps=table.get("max_steps", whole(1), None),
             poll_seconds=table.get("poll_seconds", _seconds, Site().poll_seconds),
+            rating=Rating(*(table.get(name, parse_watts, None) for name in Rating.__struct_fields__)),
         ),
         path=path,
         untested=table.get("untested", flag, False),

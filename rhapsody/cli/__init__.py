@@ -134,6 +134,30 @@ def doctor(
 
 
 @app.command()
+def simulate(
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="A run directory, a workflow file, WfFormat (.json) or SWF (.swf).")
+    ],
+    nodes: Annotated[list[str] | None, typer.Option(metavar="N", help="How many. 2,4,8 or 1-8 gives a table.")] = None,
+    cores: Annotated[int | None, typer.Option(min=1, max=100_000, metavar="C", help="Of each node.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, max=1000, metavar="G", help="Of each node.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of each node. Without it, enough.")] = None,
+    watts: Annotated[str | None, typer.Option(metavar="W", help="A power budget, as 40000 or 40kW.")] = None,
+    node_watts: Annotated[str | None, typer.Option(metavar="W", help="Of an idle node, without GPUs.")] = None,
+    core_watts: Annotated[str | None, typer.Option(metavar="W", help="What a core at work adds.")] = None,
+    gpu_watts: Annotated[str | None, typer.Option(metavar="W", help="Of a GPU at work.")] = None,
+    idle_gpu_watts: Annotated[str | None, typer.Option(metavar="W", help="Of an idle GPU.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Predict a run on another allocation, with the real scheduler on a virtual clock."""
+    from rhapsody.cli.simulate import show_simulation
+
+    with _bad_input_exits_2():
+        ratings = [node_watts, core_watts, gpu_watts, idle_gpu_watts]
+        show_simulation(source, nodes or [], (cores, gpus, memory), watts, ratings, as_json)
+
+
+@app.command()
 def status(run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show the tasks and services of a run, live or finished."""
     from rhapsody.cli.status import show_status

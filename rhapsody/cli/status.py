@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import to_builtins
 
 from rhapsody.journal.history import Counts, History, read_counts
-from rhapsody.messages.records import STATES
+from rhapsody.messages.records import STATES, Progress
 from rhapsody.session.progress import describe_tasks, describe_use
-from rhapsody.specs.units import count
+from rhapsody.specs.units import count, format_joules, format_watts
 
 _MOST_LISTED = 10
 
@@ -28,6 +28,7 @@ def _status(history: History, counts: Counts) -> dict[str, Any]:
     progress, live = history.progress, history.state == "running"
     services = to_builtins(progress.services) if progress else {}
     for service in services.values():
+        del service["shape"]
         if not live and service["state"] != "failed":
             service.update(state="stopped", ready=0, wanted=0)
     return {
@@ -46,6 +47,8 @@ def _status(history: History, counts: Counts) -> dict[str, Any]:
         "stragglers": progress.stragglers if progress else [],
         "cores_held": progress.cores_held if progress and live else 0,
         "core_seconds": progress.core_seconds if progress else 0.0,
+        **_power(progress, live),
+        "joules_by_name": counts.joules_by_name,
         "waiting_for": progress.waiting if progress and live else "",
         "tasks": {state: totals[state] for state in STATES},
         "replayed": counts.replayed,
@@ -58,6 +61,32 @@ def _status(history: History, counts: Counts) -> dict[str, Any]:
     }
 
 
+def _power(progress: Progress | None, live: bool) -> dict[str, Any]:
+    """The watts of a run that has ended are its mean."""
+    if progress is None or progress.power is None:
+        return {"watts": None, "joules": None, "power": None}
+    power = to_builtins(progress.power)
+    watts, joules = power.pop("watts"), power.pop("joules")
+    if not live:
+        power["paused"], watts = 0, joules / progress.elapsed if progress.elapsed else watts
+    return {"watts": watts, "joules": joules, "power": power}
+
+
+def _power_lines(status: dict[str, Any]) -> list[str]:
+    if not (power := status["power"]):
+        return []
+    source = "estimated" if power["estimated"] else f"measured by {' and '.join(power['sensors'])}"
+    watts = format_watts(status["watts"]) + ("" if status["state"] == "running" else " on average")
+    budget = "" if power["budget"] is None else f", with a budget of {format_watts(power['budget'])}"
+    return [f"power, {source}: {watts}{budget}; {format_joules(status['joules'])} in all", *power["gaps"]]
+
+
+def _energy(status: dict[str, Any], joules: float | None) -> str:
+    if joules is None or not status["power"]:
+        return ""
+    return f"; {format_joules(joules)}{', estimated' * status['power']['estimated']}"
+
+
 def _lines(status: dict[str, Any], history: History) -> list[str]:
     cause = f" ({status['cause']})" if status["cause"] else ""
     lines = [f"{status['script'] or 'The run'}: {status['state']}{cause} on {count(len(status['nodes']), 'node')}"]
@@ -65,12 +94,15 @@ def _lines(status: dict[str, Any], history: History) -> list[str]:
         lines[0] += f", {describe_use(history.progress)}"
     lines.append(describe_tasks(status["tasks"], status["replayed"]))
     names = sorted(status["tasks_by_name"].items(), key=lambda entry: -entry[1].total())
-    lines += [f"  {name}: {describe_tasks(states)}" for name, states in names[:_MOST_LISTED]]
+    for name, states in names[:_MOST_LISTED]:
+        lines.append(f"  {name}: {describe_tasks(states)}{_energy(status, status['joules_by_name'].get(name))}")
     if len(names) > _MOST_LISTED:
         lines.append(f"  and {count(len(names) - _MOST_LISTED, 'more name')}")
     for name, service in status["services"].items():
         replicas = f", {service['ready']} of {service['wanted']} replicas" if service["wanted"] else ""
-        lines.append(f"service {name!r} {service['cause'] or 'is ' + service['state']}{replicas}")
+        energy = _energy(status, status["power"] and status["power"]["joules_by_service"].get(name))
+        lines.append(f"service {name!r} {service['cause'] or 'is ' + service['state']}{replicas}{energy}")
+    lines += _power_lines(status)
     lines += [f"lost node {node}: {cause}" for node, cause in status["lost_nodes"].items()]
     lines += [f"quarantined node {node}: {cause}" for node, cause in status["quarantined_nodes"].items()]
     lines += status["stragglers"]

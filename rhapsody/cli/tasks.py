@@ -8,6 +8,7 @@ from rhapsody.errors import SpecError
 from rhapsody.journal.history import History, TaskHistory
 from rhapsody.messages.evidence import REPLAYED, not_replayed
 from rhapsody.session.progress import describe_tasks
+from rhapsody.specs.units import count, format_joules
 
 MOST_LISTED = 10
 
@@ -38,7 +39,12 @@ def _ending(task: TaskHistory, history: History) -> str:
     if task.failure:
         return task.failure.message
     if task.state == "done":
-        return f"is done: it ran on {task.node}" + (f", at attempt {task.attempts}" if task.attempts > 1 else "")
+        text = f"is done: it ran on {task.node}" + (f", at attempt {task.attempts}" if task.attempts > 1 else "")
+        if task.stops:
+            text += f", after {count(task.stops, 'stop')} to give way or change its size"
+        if task.joules is not None and history.progress and (power := history.progress.power):
+            text += f", and used {'an estimated ' * power.estimated}{format_joules(task.joules)}"
+        return text
     cause = history.ended.cause if history.ended else "it was killed"
     if history.ended and history.ended.out_of_time:
         return f"is left for the next run: this one was out of time, since {cause}"

@@ -8,6 +8,7 @@ from rhapsody.controller.handovers import Handovers
 from rhapsody.messages import services, tasks
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import NodeLost, Probe, Stop
+from rhapsody.messages.power import Sample
 from rhapsody.messages.watch import Examine
 from rhapsody.wire.channel import Channel
 
@@ -31,11 +32,13 @@ class Agents:
         """Tells whether the command is one for agents."""
         if isinstance(command, tasks.Run):
             nodes = [command.grant[0].node]
-        elif isinstance(command, tasks.Recall | tasks.Kill | services.StopReplica | services.Apply | Examine):
+        elif isinstance(
+            command, tasks.Recall | tasks.Kill | tasks.Steer | services.StopReplica | services.Apply | Examine
+        ):
             nodes = [command.node]
         elif isinstance(command, services.StartReplica):
             nodes = [command.grant[0].node]
-        elif isinstance(command, services.Routes | Stop | NodeLost):
+        elif isinstance(command, services.Routes | Stop | NodeLost | Sample):
             nodes = [self._head, *self._channels]
         else:
             return False

@@ -14,7 +14,8 @@ from msgspec import json
 
 from rhapsody.errors import RhapsodyError, SpecError
 from rhapsody.messages.allocation import NODE_TIMEOUT, NodeInfo, Place, Site
-from rhapsody.messages.control import Join, Launch
+from rhapsody.messages.control import Join, Launch, NodeUp
+from rhapsody.messages.power import Sensor
 from rhapsody.node import keeper, machine
 from rhapsody.node.child import Child, python
 from rhapsody.node.daemons import RayDaemon, own_address
@@ -35,6 +36,7 @@ class Allocation:
     def __init__(self, launch: Launch, pulse_seconds: float = 0.0) -> None:
         self.notices: list[str] = []
         self.nodes: dict[str, NodeInfo] = {}
+        self.sensors: dict[str, list[Sensor]] = {}
         self._lost: set[str] = set()
         self._profile = _site_profile()
         self._job = job = read_job(os.environ)
@@ -91,8 +93,8 @@ class Allocation:
             )
         return most - own
 
-    def on_node_up(self, node: NodeInfo) -> None:
-        self.nodes[node.name] = node
+    def on_node_up(self, up: NodeUp) -> None:
+        self.nodes[up.node.name], self.sensors[up.node.name] = up.node, up.sensors
         if all(name in self.nodes for name in self.others) and not self._joined.done():
             self._joined.set_result(None)
 

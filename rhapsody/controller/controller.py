@@ -21,7 +21,7 @@ from rhapsody.controller.clock import Clock
 from rhapsody.controller.ending import Ending
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.members import Members
-from rhapsody.controller.policies import load_policies
+from rhapsody.controller.policies import load_policies, on_set_policy, sampling
 from rhapsody.controller.recorder import Recorder
 from rhapsody.controller.resume.gate import Gate
 from rhapsody.controller.resume.intake import Intake
@@ -83,7 +83,8 @@ class Controller:
             self._script.close(linger=10)
 
     async def _start(self, earlier: Earlier) -> None:
-        order, autoscale, watchdog = load_policies(self._launch)
+        policies = load_policies(self._launch)
+        watchdog = policies.get("watch")
         self._allocation = allocation = Allocation(self._launch, min(watchdog.stall / 8, 1.0) if watchdog else 0.0)
         place = allocation.place
         self._clock = Clock(place.site.poll_seconds, self._post, self._script.send)
@@ -95,7 +96,14 @@ class Controller:
         Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_arrival, self._on_close))
         self._nodes = nodes = await allocation.bring_up(self._on_node_ended)
         most_steps = allocation.steps_for_tasks()
-        self._core = Core(nodes, order, time.monotonic(), most_steps, autoscale, watchdog)
+        if head := allocation.nodes.get(place.head):
+            allocation.sensors[head.name] = await agent.sampler.start(head)
+        core = Core(nodes, policies["order"], now := time.monotonic(), most_steps, policies["scale"], watchdog)
+        core.metering.begin(allocation.sensors, place.site.rating, now)
+        if "power" in policies:
+            self._inbox += core.set_budget(policies["power"], now)
+        self._core = core
+        self._agents.send(sampling(core))
         self._members = Members(nodes, self._launch.store_memory)
         if most_steps:
             self._agents.handovers.warm_steps = WarmSteps(self._core.leases.steps, most_steps)
@@ -177,7 +185,7 @@ class Controller:
         for message in messages:
             if isinstance(message, control.NodeUp):
                 self._agents.add(message.node.name, channel)
-                self._allocation.on_node_up(message.node)
+                self._allocation.on_node_up(message)
             elif isinstance(message, control.Probe):
                 self._agents.on_answer(channel, message)
             elif isinstance(message, control.ClaimIds):
@@ -186,6 +194,11 @@ class Controller:
                 self._members.watch(channel)
             elif isinstance(message, checkpoints.RankQuestion):
                 self._checkpoints().on_question(channel, message)
+            elif isinstance(message, control.SetPolicy) and self._core:
+                reply = on_set_policy(message, self._core, self._post, time.monotonic())
+                self._agents.send(sampling(self._core))
+                self._round()
+                channel.send(reply)
             elif isinstance(message, control.Question):
                 self._clients.on_question(channel, message)
                 self._post(message)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from rhapsody.journal.log import JournalWriter
 from rhapsody.journal.tally import Tallier
+from rhapsody.messages.power import PowerStatus
 from rhapsody.messages.records import Progress, Record, RunEnded, Submitted
 from rhapsody.messages.tasks import FIRST_CHILD, Fulfil, Outcome, Submit
 from rhapsody.messages.values import Value
 
-_BUSY_SECONDS, _QUIET_SECONDS = 0.5, 60.0
+_BUSY_SECONDS, _METERED_SECONDS, _QUIET_SECONDS = 0.5, 5.0, 60.0
+_NOTABLE_SHARE = 0.05
 _NEWS = ("services", "quarantined", "stragglers")
 
 
@@ -34,10 +36,12 @@ class Recorder:
             self.remember(record.outcome.task, offset)
         return offset
 
-    def submitted(self, submit: Submit, writes: dict[int, list[str]], reasons: dict[int, str]) -> None:
+    def submitted(self, submit: Submit, writes: dict[int, list[str]], reasons: dict[int, str], group: int) -> None:
         template, submissions = submit.template, submit.submissions
         tasks = [(given.task, given.key, given.needs + given.after) for given in submissions]
         record = Submitted(time.time(), template.name, template.shape, tasks, writes, {}, reasons)
+        record.priority, record.estimate, record.pool = template.priority, template.estimate, template.pool
+        record.group = group
         if writes or template.restart:
             record.lineages = {given.task: given.lineage.name for given in submissions if given.lineage}
         self._journal.append(record)
@@ -59,7 +63,8 @@ class Recorder:
             due = True
         else:
             changed = (progress.tasks, progress.cores_held) != (last.tasks, last.cores_held)
-            due = progress.elapsed - last.elapsed > (_BUSY_SECONDS if changed else _QUIET_SECONDS)
+            seconds = _BUSY_SECONDS if changed else _seconds_between(progress.power, last.power)
+            due = progress.elapsed - last.elapsed > seconds
         if due:
             self._progress = progress
             self._journal.append(progress)
@@ -88,3 +93,11 @@ class Recorder:
         if index >= len(offsets):
             offsets.frombytes(bytes(offsets.itemsize * (index + 4096 - len(offsets))))
         offsets[index] = offset
+
+
+def _seconds_between(power: PowerStatus | None, last: PowerStatus | None) -> float:
+    if power is None or last is None:
+        return _QUIET_SECONDS if power is last else 0.0
+    if (power.budget, power.paused, power.gaps) != (last.budget, last.paused, last.gaps):
+        return 0.0
+    return _BUSY_SECONDS if abs(power.watts - last.watts) > _NOTABLE_SHARE * last.watts else _METERED_SECONDS

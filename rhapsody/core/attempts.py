@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rhapsody.core.cancellations import Cancellations
 from rhapsody.core.children import Children
-from rhapsody.core.leases import Lease, Leases
+from rhapsody.core.leases import Asked, Lease, Leases
 from rhapsody.core.ledger import Ledger
 from rhapsody.core.quarantine import Quarantine
 from rhapsody.core.states import Group, TaskState
@@ -14,17 +14,21 @@ from rhapsody.core.tasks import Tasks
 from rhapsody.core.walltime import Walltime
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Notice
+from rhapsody.messages.power import Usage
 from rhapsody.messages.records import Retried, Started
 from rhapsody.messages.tasks import Kill, Outcome, Report
 from rhapsody.messages.values import CANCELLED, STOPPED, STOPPED_ITSELF, Failure
 from rhapsody.messages.watch import Condemn
+from rhapsody.specs.units import format_duration
 
 OVERDUE_SECONDS = 0.05
 """A task that runs this long loses the ones that were sent ahead behind it."""
 MOST_LOSSES = 3
 """How often a task runs again for free after losing a node. It may be what brings them down."""
-_KEEPS_ITS_TURN = ("node_lost", "hang", "signal")
+_KEEPS_ITS_TURN = ("node_lost", "hang", "signal", "preempted")
 """A task that was struck down does not queue behind all that has come since it started."""
+_BAD_STOP = "was told to stop"
+_NOT_OF_A_STOP = ("node_lost", "hang", "timeout")
 
 
 class Attempts:
@@ -50,6 +54,8 @@ class Attempts:
         if lease is None:
             return
         parents, stop, unstarted = self._children.parents, self._walltime.stop, []
+        if lease.holder or lease.steered or lease.running.template.shape.most_ranks:
+            self._note_usage(lease, event.outcomes, now)
         worked, ran, succeeded = 0.0, 0, True
         if self._quarantine:
             yield from self._quarantine.on_successes(lease, event.outcomes)
@@ -57,11 +63,8 @@ class Attempts:
                 self._quarantine.stop_steering(lease.running.submission.task)
         for outcome in event.outcomes:
             task = lease.tasks.pop(outcome.task)
-            if stop and outcome.failure is None and (plan := task.template.restart) and plan.can_be_told:
-                # A rank on another node may have been told before the task's worker knew.
-                outcome.value, outcome.failure = None, STOPPED
-            elif stop and outcome.task in self._walltime.saw_stopping:
-                outcome.value, outcome.failure = None, STOPPED_ITSELF
+            if stop or lease.asked:
+                self._doubt_success(task, outcome)
             if outcome.failure is None and task.group is None and not parents:
                 self._tasks.settle(outcome)
             elif task.blockers or (outcome.failure and outcome.attempt == 0):
@@ -71,10 +74,12 @@ class Attempts:
                 succeeded = succeeded and outcome.failure is None
                 yield from self._end(lease, task, outcome, now)
             worked += outcome.end - outcome.start
+            if outcome.usage:
+                worked += (0.0 if outcome.failure else task.ran) - outcome.usage.paused
             ran += 1
         if ran:
             lease.since = now
-            lease.habit.learn(worked / ran, succeeded)
+            lease.habit.learn(max(worked, 0.0) / ran, succeeded)
         for task in reversed(unstarted + [lease.tasks.pop(returned) for returned in event.returned]):
             yield from self._take_back(lease, task, now)
         if not lease.tasks:
@@ -128,6 +133,37 @@ class Attempts:
                     lease.habit.learn(now - lease.since, succeeded=False)
                     yield from self._leases.recall(lease)
 
+    def _note_usage(self, lease: Lease, outcomes: list[Outcome], now: float) -> None:
+        if not outcomes:
+            return
+        paused, lease.paused_for = lease.paused_for, 0.0
+        if self._leases.power and lease.holder:
+            self._leases.power.charge(lease.holder, outcomes, paused, now)
+        last = outcomes[-1].usage = outcomes[-1].usage or Usage()
+        last.paused, last.ranks = paused, len(lease.grant) if lease.template.shape.most_ranks else 0
+
+    def _doubt_success(self, task: TaskState, outcome: Outcome) -> None:
+        """Of a task that has been told to stop."""
+        if outcome.failure is None and (plan := task.template.restart) and plan.can_be_told:
+            # A rank on another node may have been told before the task's worker knew.
+            outcome.value, outcome.failure = None, STOPPED
+        elif outcome.task in self._walltime.saw_stopping:
+            outcome.value, outcome.failure = None, STOPPED_ITSELF
+        self._walltime.saw_stopping.discard(outcome.task)
+
+    def _note_stop(self, asked: Asked, task: TaskState, outcome: Outcome, now: float) -> None:
+        assert outcome.failure
+        task.stops, task.stop_seconds = task.stops + 1, now - asked.since
+        task.ran += outcome.end - outcome.start - (outcome.usage.paused if outcome.usage else 0.0)
+        message, detail = f"stopped {asked.purpose}", ""
+        if outcome.failure.reason != "walltime":
+            task.bad_stops += 1
+            how = (
+                f"was ended after {format_duration(task.stop_seconds)}" if asked.is_killed else outcome.failure.message
+            )
+            message, detail = f"{_BAD_STOP} {asked.purpose}, and {how}", outcome.failure.detail
+        outcome.failure = Failure("preempted", message, detail)
+
     def _take_back(self, lease: Lease, task: TaskState, now: float) -> Iterator[Message]:
         """It never started, so this was no attempt."""
         task_id = task.submission.task
@@ -159,8 +195,11 @@ class Attempts:
             yield from self._children.on_attempt_ended(outcome.task)
         if outcome.failure and (lost := self._lost(lease)) and outcome.failure.reason != "node_lost":
             outcome.failure = Failure("node_lost", f"lost its node {lost}")
-        if outcome.failure and self._walltime.stop and outcome.failure.reason != "walltime":
-            outcome.failure = Failure("walltime", STOPPED.message, outcome.failure.detail)
+        if self._walltime.stop:
+            if outcome.failure and outcome.failure.reason != "walltime":
+                outcome.failure = Failure("walltime", STOPPED.message, outcome.failure.detail)
+        elif lease.asked and outcome.failure and outcome.failure.reason not in _NOT_OF_A_STOP:
+            self._note_stop(lease.asked, task, outcome, now)
         if task.group:
             yield from self._end_member(task.group, task, outcome)
         elif outcome.failure and self._runs_again(task, outcome):
@@ -171,7 +210,7 @@ class Attempts:
             else:
                 self._tasks.enqueue(task)
             yield Retried(outcome)
-            if outcome.failure.reason == "hang":
+            if outcome.failure.reason == "hang" or outcome.failure.message.startswith(_BAD_STOP):
                 yield Notice(f"{task.label} {outcome.failure.message}. It runs again")
         else:
             self._tasks.settle(outcome)
@@ -180,8 +219,8 @@ class Attempts:
         group.ended[outcome.task] = outcome
         if outcome.failure and group.culprit is None:
             group.culprit = task
-            # While the run stops, each member has its own time to save.
-            others = [] if self._walltime.stop else group.members
+            # Members that have been told to stop each have their own time to save.
+            others = [] if self._walltime.stop or outcome.failure.reason == "preempted" else group.members
             for lease in [self._leases.by_id[member.lease] for member in others if member.lease]:
                 yield Kill(lease.node, lease.id, lease.running.submission.task)
         if len(group.ended) < len(group.members):
@@ -214,11 +253,15 @@ class Attempts:
         if outcome.failure.reason == "node_lost":
             task.losses += 1
             again = task.losses <= MOST_LOSSES
+        elif outcome.failure.reason == "preempted":
+            again = True
         else:
             task.failures += 1
             again = task.failures <= task.template.retries
         if again and (refusal := self._refusal(task)):
             outcome.failure.message += f". It cannot run again: it {refusal.message}"
+            if outcome.failure.reason == "preempted":
+                outcome.failure.reason = refusal.reason
             return False
         return again
 

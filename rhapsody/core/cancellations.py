@@ -77,4 +77,4 @@ class Cancellations:
         """A yes is final, as it is for any future, even if the agent then gives the task back unstarted."""
         if task.is_out and not task.blockers and (task.group or self._leases.by_id[task.lease].running is task):
             task.seen_running = True
-        return task.seen_running or task.failures + task.losses > 0
+        return task.seen_running or task.failures + task.losses + task.stops > 0

@@ -12,6 +12,9 @@ from rhapsody.core.fit import Fit
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.pools import Pools
+from rhapsody.core.power.budget import Budget
+from rhapsody.core.power.metering import Metering
+from rhapsody.core.preemption import Preemption
 from rhapsody.core.quarantine import Quarantine
 from rhapsody.core.scheduler import Scheduler
 from rhapsody.core.stalls import Stalls
@@ -25,7 +28,8 @@ from rhapsody.messages import control, services, watch
 from rhapsody.messages.allocation import NodeInfo
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Reply
-from rhapsody.messages.plugins import ScalingPolicy, SchedulingPolicy, WatchPolicy
+from rhapsody.messages.plugins import PowerPolicy, ScalingPolicy, SchedulingPolicy, WatchPolicy
+from rhapsody.messages.power import Reading
 from rhapsody.messages.records import Progress
 from rhapsody.messages.tasks import Fulfil, Lend, Promise, Report, Run, Settled, Submit, SubmitTogether, Template
 from rhapsody.messages.values import CANCELLED, Failure
@@ -46,11 +50,14 @@ class Core:
         self.leases = leases = Leases(ledger, most_steps)
         self.scheduler = Scheduler(ledger, Capacity(nodes), tasks, leases, policy)
         self.supervisor = Supervisor(ledger)
-        self.extras = Extras(ledger, self.supervisor, tasks.ready, scaling)
         self.pools = Pools(self.supervisor, tasks, leases)
+        self.extras = Extras(ledger, self.supervisor, tasks.ready, self.pools, scaling)
         self.cancellations = Cancellations(tasks, leases)
         self.children = Children(ledger, tasks, leases, self.scheduler, self.cancellations)
         self.walltime = Walltime(tasks, leases, self.children)
+        self.preemption = Preemption(ledger, tasks, leases, self.scheduler, self.supervisor, self.extras, self.children)
+        self.metering = Metering(ledger, leases, self.supervisor, self.children)
+        self.budget: Budget | None = None
         self.store_waits = StoreWaits(tasks, leases, self.children)
         self.stalls = Stalls(watching, tasks, leases, self._waiting_ranks)
         self.quarantine = Quarantine(watching, ledger, tasks, self.scheduler) if watching else None
@@ -82,7 +89,7 @@ class Core:
             control.Tick: self.on_tick,
             control.TimeLeft: self.walltime.on_time_left,
             control.Stop: self.walltime.on_stop,
-            control.Heeding: self.walltime.on_heeding,
+            control.Heeding: self.preemption.on_heeding,
             control.SawStopping: self.walltime.on_saw_stopping,
             control.Goodbye: self.on_goodbye,
             control.StartService: self.supervisor.on_start,
@@ -95,11 +102,19 @@ class Core:
             control.AwaitKey: self.store_waits.on_await,
             control.KeyAwaited: self.store_waits.on_awaited,
             control.Leaving: self.store_waits.on_leaving,
+            Reading: self.metering.on_reading,
             watch.Pulses: self.stalls.on_pulses,
             watch.CheckpointWaits: self.stalls.on_checkpoint_waits,
             watch.Examined: self.on_examined,
             watch.Condemn: self._attempts.on_condemn,
         }
+
+    def set_budget(self, policy: PowerPolicy, now: float) -> list[Message]:
+        """Raises `SpecError`, and then changes nothing. The policy's schedule counts from now."""
+        account, notices = self.metering.for_budget(policy, now)
+        parts = self.metering, self.tasks, self.leases, self.scheduler, self.extras, self.preemption
+        self.budget = Budget(policy, account, *parts, now)
+        return notices
 
     def handle(self, event: Message, now: float) -> list[Message]:
         """Takes note of an event. Nothing starts before `decide`, so that many events share one decision."""
@@ -115,7 +130,13 @@ class Core:
     def decide(self, now: float) -> list[Message]:
         self._meter(now)
         commands: list[Message] = []
-        if self.children.lenders or self.supervisor.missing or self.ledger.claimed or self.extras.wanting:
+        if self.leases.power:
+            self.metering.catch_up(now)
+            if self.budget:
+                commands += self.budget.decide(now, self._ticked, bool(self.walltime.stop))
+                commands = self._conclude(commands)
+        has_claims = self.children.lenders or self.ledger.claimed or self.preemption.claims
+        if has_claims or self.supervisor.missing or self.extras.wanting:
             self.leases.emptied = None
             commands += self._serve_claims(now)
         if self.walltime.stop:
@@ -141,6 +162,7 @@ class Core:
         unblocked = len(self.tasks.unfinished) - self.tasks.waiting
         running = min(len(self.leases.by_id), unblocked)
         waits = "" if self.walltime.stop else longest_wait(self), self.store_waits.summary(), self.walltime.summary()
+        budget = self.budget.allowance.limit if self.budget else None
         return Progress(
             elapsed=now - self._began,
             tasks={"waiting": self.tasks.waiting, "ready": unblocked - running, "running": running}
@@ -154,6 +176,7 @@ class Core:
             replayed=self._replayed,
             quarantined=dict(self.quarantine.distrusted) if self.quarantine else {},
             stragglers=list(self.stalls.stragglers),
+            power=self.metering.status(budget, now),
         )
 
     def count_replayed(self, tasks: int) -> None:
@@ -209,6 +232,8 @@ class Core:
 
     def on_node_lost(self, event: control.NodeLost, now: float) -> Iterator[Message]:
         self.ledger.remove_node(event.node)
+        if self.leases.power:
+            self.leases.power.on_node_lost(event.node, now)
         yield from self.supervisor.on_node_lost(event.node)
         yield from self.store_waits.on_node_lost(event.node)
         yield from self._fit.on_node_lost(event.node)
@@ -241,6 +266,7 @@ class Core:
             return None
         if (
             self.walltime.stop
+            or self.budget
             or emptied.node in self.ledger.closed
             or (event.template.estimate and self.walltime.is_limited)
         ):
@@ -281,13 +307,18 @@ class Core:
             self.supervisor.claim_places(excluding=lending)
             self.extras.claim_places(now, excluding=lending)
         self.children.claim_against_tasks()
+        self.preemption.claim_places()
+        if self.leases.power:
+            self.metering.catch_up(now)
         return commands
 
     def _unblock(self, now: float) -> Iterator[Message]:
         """What has not started after a tick's decision may need a replica to yield, or may never start."""
         yield from self.extras.make_way(self.scheduler.capacity, now)
+        yield from self.preemption.on_tick(now)
         if self.children.lenders or self.store_waits.open:
-            room_is_coming = self.pools.awaits_a_replica() or bool(self.extras.all)
+            room_is_coming = self.pools.awaits_a_replica() or self.extras.may_make_room()
+            room_is_coming |= bool(self.leases.asked or (self.budget and self.budget.holds_back))
             room_is_coming |= bool(self.quarantine and self.quarantine.holds_back_retries())
             if self.children.lenders and not room_is_coming:
                 self.children.break_deadlock()
@@ -298,6 +329,9 @@ class Core:
             commands += self._fit.check_again()
         if self.quarantine and self.quarantine.is_due:
             commands += self._fit.close_distrusted()
+        if self.leases.farewells:
+            commands += self.leases.farewells
+            self.leases.farewells = []
         if self.cancellations.pending:
             commands += self.cancellations.answer()
         if self.tasks.settled:

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from math import inf
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from rhapsody.core.capacity import Capacity, takes_something
 from rhapsody.core.ledger import Demand, Ledger
+from rhapsody.core.pools import Pools
 from rhapsody.core.queues import Queues
 from rhapsody.core.services import Replica, ServiceState
 from rhapsody.core.supervisor import Supervisor
@@ -14,6 +16,9 @@ from rhapsody.messages.allocation import Grant, Shape
 from rhapsody.messages.base import Message
 from rhapsody.messages.plugins import ScalingPolicy, ServiceView
 from rhapsody.messages.services import Load
+
+if TYPE_CHECKING:
+    from rhapsody.core.power.allowance import Allowance
 
 _LEAST_ABSENCE_SECONDS = 2.0
 """Of a replica that has yielded. One that is slow to start stays away as long as that takes."""
@@ -24,10 +29,14 @@ Rival = tuple[Demand, float, int]
 
 
 class Extras:
-    def __init__(self, ledger: Ledger, supervisor: Supervisor, ready: Queues, policy: ScalingPolicy | None) -> None:
+    def __init__(
+        self, ledger: Ledger, supervisor: Supervisor, ready: Queues, pools: Pools, policy: ScalingPolicy | None
+    ) -> None:
         self.wanting: list[ServiceState] = []
         """The services that have fewer replicas than their target, by priority."""
-        self._ledger, self._supervisor, self._ready, self._policy = ledger, supervisor, ready, policy
+        self.policy = policy
+        self.allowance: Allowance | None = None
+        self._ledger, self._supervisor, self._ready, self._pools = ledger, supervisor, ready, pools
         self._places: dict[int, Grant | None] = {}
         """By generation, where a service's next replica would fit if no task ran."""
         self._waited: Collection[object] = ()
@@ -44,26 +53,34 @@ class Extras:
 
     def on_tick(self, now: float) -> Iterator[Message]:
         for service in self._supervisor.services.values():
-            if self._policy and service.most > service.wanted:
-                target = min(max(self._policy.replicas(_view(service, now)), service.wanted), service.most)
+            if self.policy and service.most > service.wanted:
+                view = _view(service, self._pools.backlog(service), now)
+                target = min(max(self.policy.replicas(view), service.wanted), service.most)
                 self._supervisor.changed |= target != service.target
                 service.target = target
-            for replica in service.extras[service.target - service.wanted :]:
+            extras = service.extras
+            if service.plan.is_pool:
+                extras.sort(key=lambda replica: not self._pools.leases(replica))
+            for replica in extras[service.target - service.wanted :]:
                 yield from self._supervisor.dismiss(replica)
 
     def replan(self) -> None:
-        wanting = (service for service in self._supervisor.services.values() if _lacks(service))
+        wanting = (service for service in self._supervisor.services.values() if service.lacking)
         self.wanting, self._places = sorted(wanting, key=lambda service: -service.plan.priority), {}
 
     def grow(self, now: float) -> Iterator[Message]:
         """Behind the ready tasks of at least the service's priority."""
-        for service in self._unopposed(now):
-            while _lacks(service) and (placement := self._ledger.place(service.plan.shape, borrow=True)):
+        for service in self.unopposed(now):
+            while (
+                service.lacking
+                and self._has_power(service)
+                and (placement := self._ledger.place(service.plan.shape, borrow=True))
+            ):
                 yield self._supervisor.launch(service, placement, now, extra=True)
 
     def claim_places(self, now: float, excluding: Collection[str]) -> None:
         """Ahead of the others."""
-        for service in self._unopposed(now):
+        for service in self.unopposed(now):
             if grant := self._place_of_next(service):
                 self._supervisor.claim(service, grant, excluding)
 
@@ -78,9 +95,28 @@ class Extras:
         rivals += [(lane.shapes, lane.priority, len(lane.tasks)) for lane in lanes]
         self._ledger.drop_claims()
         for replica in self._in_the_way(rivals, extras, capacity) if rivals else ():
-            service = replica.service
-            service.grows_from = now + max(_LEAST_ABSENCE_SECONDS, service.start_seconds)
-            yield from self._supervisor.dismiss(replica)
+            yield from self.send_away(replica, now)
+
+    def send_away(self, replica: Replica, now: float) -> Iterator[Message]:
+        service = replica.service
+        service.grows_from = now + max(_LEAST_ABSENCE_SECONDS, service.start_seconds)
+        yield from self._supervisor.dismiss(replica)
+
+    def may_make_room(self) -> bool:
+        """A pool's replica stays for as long as it has tasks, and may get company."""
+        highest = max((lane.priority for lane in self._ready.firsts()), default=-inf)
+        for replica in self.all:
+            plan = replica.service.plan
+            if not plan.is_pool or (plan.priority <= highest and not self._pools.leases(replica)):
+                return True
+        return any(
+            len(service.live) < service.most
+            and self._pools.backlog(service)[1]
+            and self._ledger.place(service.plan.shape, borrow=True)
+            and self._has_power(service)
+            and not self._is_opposed(service)
+            for service in self._supervisor.services.values()
+        )
 
     def _in_the_way(self, rivals: list[Rival], extras: list[Replica], capacity: Capacity) -> list[Replica]:
         ledger, yielding = self._ledger, list[Replica]()
@@ -127,12 +163,17 @@ class Extras:
         for shape, grant in _holdings(replicas):
             self._ledger.release(shape, grant)
 
-    def _unopposed(self, now: float) -> Iterator[ServiceState]:
+    def unopposed(self, now: float) -> Iterator[ServiceState]:
         for service in () if self._supervisor.missing else self.wanting:
-            plan = service.plan
-            rivals = (lane for lane in self._ready.firsts() if lane.priority >= plan.priority)
-            if now >= service.grows_from and not any(self._contend(lane.shapes, plan.shape) for lane in rivals):
+            if now >= service.grows_from and not self._is_opposed(service) and self._has_power(service):
                 yield service
+
+    def _is_opposed(self, service: ServiceState) -> bool:
+        rivals = (lane for lane in self._ready.firsts() if lane.priority >= service.plan.priority)
+        return any(self._contend(lane.shapes, service.plan.shape) for lane in rivals)
+
+    def _has_power(self, service: ServiceState) -> bool:
+        return self.allowance is None or self.allowance.allows_replica(service)
 
     def _contend(self, demand: Demand, shape: Shape) -> bool:
         """Not if the tasks lack only what the replica does not take, as a GPU."""
@@ -153,15 +194,11 @@ class Extras:
         return self._places[service.generation]
 
 
-def _lacks(service: ServiceState) -> bool:
-    return len(service.extras) < service.target - service.wanted
-
-
 def _holdings(replicas: list[Replica]) -> list[tuple[Shape, Grant]]:
     return [(replica.shape, replica.grant) for replica in replicas]
 
 
-def _view(service: ServiceState, now: float) -> ServiceView:
+def _view(service: ServiceState, routed: tuple[int, int], now: float) -> ServiceView:
     loads, ready = service.loads.values(), len(service.ready)
     running = sum(load.running for load in loads)
     inside = min(sum(load.queued_inside for load in loads), running)
@@ -174,7 +211,7 @@ def _view(service: ServiceState, now: float) -> ServiceView:
         target=service.target,
         ready=ready,
         starting=len(service.live) - ready,
-        running=running - inside,
-        queued=sum(load.queued for load in loads) + inside,
+        running=running - inside + routed[0],
+        queued=sum(load.queued for load in loads) + inside + routed[1],
         start_seconds=service.start_seconds,
     )

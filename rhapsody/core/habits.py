@@ -2,17 +2,20 @@
 
 from collections import OrderedDict
 
+from rhapsody.core.power.draws import Draw
+
 _MOST_NAMES = 10_000
 
 
 class Habit:
-    __slots__ = ("_held", "_last", "_metered", "_used", "pace", "recent")
+    __slots__ = ("_held", "_last", "_metered", "_used", "draw", "pace", "recent")
 
     def __init__(self) -> None:
         self.recent: float | None = None
         """The mean duration of the last two runs that succeeded."""
         self.pace: float | None = None
         """A duration to send tasks ahead by. It is quick to rise, since that is the safe side."""
+        self.draw = Draw()
         self._last: float | None = None
         self._held = self._used = self._metered = 0.0
 

@@ -4,19 +4,33 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Literal
 
 from msgspec.structs import replace
 
 from rhapsody.core.habits import Habit, Habits
 from rhapsody.core.ledger import Ledger
+from rhapsody.core.power.account import Holder, PowerAccount
 from rhapsody.core.states import TaskState
 from rhapsody.core.steps import Steps
 from rhapsody.messages.allocation import GPU_UNITS, Grant, Shape
-from rhapsody.messages.tasks import Attempt, Recall, Run, Template
+from rhapsody.messages.tasks import Attempt, Recall, Run, Steer, Template
 
 AHEAD_SECONDS = 0.01
 """How much work a lease holds, by what its tasks have been seen to take."""
 MOST_AHEAD = 512
+
+
+@dataclass(slots=True)
+class Asked:
+    """A task has been told to stop, so that it can go on later or at another size."""
+
+    task: int
+    purpose: str
+    """Completes "it stopped"."""
+    since: float
+    deadline: float
+    is_killed: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +54,21 @@ class Lease:
     lending: bool = False
     announced: tuple[int, int] | None = None
     """The last task and attempt that the journal has as started."""
+    holder: Holder | None = None
+    asked: Asked | None = None
+    paused_since: float | None = None
+    paused_for: float = 0.0
+    """Since its last outcome. `since` is put off by as much."""
+    steered: tuple[int, int] | None = None
+    """The last task and attempt that its nodes were sent a `Steer` for."""
+
+    @property
+    def is_paused(self) -> bool:
+        return self.paused_since is not None
+
+    def worked(self, now: float) -> float:
+        """For how long its first task has run."""
+        return (now if self.paused_since is None else max(self.paused_since, self.since)) - self.since
 
     @property
     def node(self) -> str:
@@ -70,11 +99,12 @@ class Lease:
     def expected_end(self, now: float) -> float:
         """An overdue task is expected to use up its estimate, and after that to go on as long as it is overdue."""
         estimate = self.running.template.estimate
-        due = self.since + (self.habit.expected(estimate) or 0.0)
+        since = self.since if self.paused_since is None else now - self.worked(now)
+        due = since + (self.habit.expected(estimate) or 0.0)
         if now <= due:
             return due
-        if estimate is not None and now <= self.since + estimate:
-            return self.since + estimate
+        if estimate is not None and now <= since + estimate:
+            return since + estimate
         return now + (now - due)
 
 
@@ -88,6 +118,13 @@ class Leases:
         """Those that the next tick must look at."""
         self.emptied: Lease | None = None
         """That of the last task, if it was quick, no other was left, and nothing has happened since."""
+        self.paused: dict[int, Lease] = {}
+        self.savers: dict[int, Lease] = {}
+        """Those whose tasks may be able to stop and go on."""
+        self.asked: dict[int, Lease] = {}
+        self.farewells: list[Steer] = []
+        """For the core to send."""
+        self.power: PowerAccount | None = None
         self.habits = Habits()
         self.steps = Steps(most_steps)
         self._ledger = ledger
@@ -109,7 +146,41 @@ class Leases:
             self.steps.holders[lease.id] = lease
         for slot in grant:
             self.by_node[slot.node][lease.id] = lease
+        if template.restart and template.restart.can_be_told:
+            self.savers[lease.id] = lease
+        if self.power:
+            self.meter(lease, now, task)
         return lease
+
+    def meter(self, lease: Lease, now: float, first: TaskState | None = None) -> None:
+        """What a task draws in a pool is the pool's."""
+        if self.power and not lease.replica:
+            priority = (first or lease.running).priority
+            lease.holder = self.power.open(lease.habit.draw, priority, lease.template.shape, lease.grant, now)
+
+    def pause(self, lease: Lease, now: float) -> Iterator[Recall | Steer]:
+        yield from self.recall(lease)
+        lease.paused_since, self.paused[lease.id] = now, lease
+        if self.power and lease.holder:
+            self.power.set_at_work(lease.holder, False, now)
+        yield from self.steer(lease, "pause")
+
+    def resume(self, lease: Lease, now: float) -> Iterator[Steer]:
+        if lease.paused_since is None:
+            return
+        lease.paused_for += now - lease.paused_since
+        lease.since, lease.paused_since = now - lease.worked(now), None
+        del self.paused[lease.id]
+        if self.power and lease.holder:
+            self.power.set_at_work(lease.holder, True, now)
+        yield from self.steer(lease, "resume")
+
+    def steer(self, lease: Lease, order: Literal["pause", "resume", "stop", "forget"]) -> list[Steer]:
+        if lease.tasks:
+            lease.steered = lease.running.submission.task, lease.running.attempts
+        assert lease.steered
+        nodes = dict.fromkeys(slot.node for slot in lease.grant if slot.node in self._ledger.accounts)
+        return [Steer(node, lease.id, *lease.steered, order) for node in nodes]
 
     def send(self, lease: Lease, tasks: list[TaskState], follows: int = 0) -> Run:
         """The tasks share a template. With `follows` they are a chain, of which the first waits for that task."""
@@ -164,6 +235,14 @@ class Leases:
         for slot in lease.grant:
             self.by_node[slot.node].pop(lease.id, None)
         lease.habit.hold(-lease.share, now)
+        if self.savers:
+            self.savers.pop(lease.id, None)
+        if lease.steered:
+            self.paused.pop(lease.id, None)
+            self.asked.pop(lease.id, None)
+            self.farewells += self.steer(lease, "forget")
+        if self.power and lease.holder:
+            self.power.close(lease.holder, now)
         self.hold(lease, ())
 
     def hold(self, lease: Lease, held: Grant) -> None:

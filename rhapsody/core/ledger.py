@@ -72,12 +72,18 @@ class Ledger:
     def grow(self, shape: Shape, grant: Grant, borrow: bool) -> Grant:
         """Exchanges the least grant of an elastic shape for the largest that fits."""
         self.release(shape, grant)
-        sizes = range(shape.ranks + 1, min(shape.most_ranks, self.free_cores) + 1)
-        more = bisect_left(sizes, True, key=lambda ranks: not self.place(replace(shape, ranks=ranks), borrow))
-        if more and (placement := self.place(replace(shape, ranks=shape.ranks + more), borrow)):
+        ranks = self.most_ranks(shape, borrow)
+        if ranks > shape.ranks and (placement := self.place(replace(shape, ranks=ranks), borrow)):
             return self.grant(shape, placement, borrow)
         self.take(shape, grant)
         return grant
+
+    def most_ranks(self, shape: Shape, borrow: bool) -> int:
+        """Of an elastic shape whose least size fits."""
+        sizes = range(shape.ranks + 1, min(shape.most_ranks, self.free_cores) + 1)
+        return shape.ranks + bisect_left(
+            sizes, True, key=lambda ranks: not self.place(replace(shape, ranks=ranks), borrow)
+        )
 
     def take(self, shape: Shape, grant: Grant) -> None:
         for slot in grant:

@@ -51,6 +51,14 @@ class Pools:
         """One is starting or stopping, which will make room for tasks. Not so one that must first finish its own."""
         return not all(replica.ready or self.leases(replica) for replica in self._supervisor.replicas.values())
 
+    def backlog(self, service: ServiceState) -> tuple[int, int]:
+        """How many tasks run in the pool, and how many wait for room there."""
+        if not service.plan.is_pool:
+            return 0, 0
+        queues = self._tasks.ready_in_pools.get(service.plan.name)
+        running = sum(len(self.leases(replica)) for replica in service.live)
+        return running, sum(len(lane.tasks) for lane in queues.lanes.values()) if queues else 0
+
     def leases(self, replica: Replica) -> list[Lease]:
         return [lease for lease in self._leases.by_node[replica.node].values() if lease.replica == replica.id]
 

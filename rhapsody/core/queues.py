@@ -14,8 +14,8 @@ from rhapsody.core.states import TaskState
 MOST_DEMANDS, MOST_NAMES, MOST_LANES = 128, 32, 32
 """How far a policy sees into each level."""
 
-Order = tuple[int, int, int, int]
-Key = tuple[Demand, str, int, int, int, float | None, float]
+Order = tuple[int, int, float, int]
+Key = tuple[Demand, str, int, int, float, float | None, float]
 
 
 class Branch:

@@ -136,4 +136,9 @@ class Reservation:
             start = max(start, end)
             future.release(lease.template.shape, lease.held)
             ending.append(lease)
+        if len(future.accounts) > 1 and ending:
+            # The nodes that come free last go first, so that what is idle now stays open to others where it can.
+            order = dict.fromkeys(slot.node for lease in reversed(ending) for slot in lease.held)
+            future = Ledger(future.accounts[node] for node in order | future.accounts if node in future.accounts)
+            placements = future.place_all(self.demand, known=placements) or placements
         return Forecast(start, placements, future.grant_all(self.demand, placements), ending)

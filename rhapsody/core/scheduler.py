@@ -2,6 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from rhapsody.core.ahead import SendAhead
 from rhapsody.core.capacity import Capacity
@@ -14,6 +17,9 @@ from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Placement
 from rhapsody.messages.plugins import Admit, ReadyTask, SchedulingPolicy
 from rhapsody.messages.tasks import Run
+
+if TYPE_CHECKING:
+    from rhapsody.core.power.allowance import Allowance
 
 _FEWEST_WAITING_PARENTS = 4
 
@@ -29,11 +35,17 @@ class Scheduler:
         self.reservation: Reservation | None = None
         self.waiting_parents: Counter[tuple[str, int, int]] = Counter()
         """By name, priority and depth."""
-        self._ledger, self._tasks, self._leases, self._policy = ledger, tasks, leases, policy
+        self.policy = policy
+        self.allowance: Allowance | None = None
+        self.short_of_power: Lane | None = None
+        """The first lane, if it lacks nothing else. No other task then gets any watts."""
+        self._ledger, self._tasks, self._leases = ledger, tasks, leases
         self._ahead = SendAhead(ledger, tasks, leases)
 
     def ready(self) -> list[ReadyTask]:
         lanes = self._tasks.ready.firsts()
+        if self.allowance:
+            lanes = [lane for lane in lanes if not self.allowance.hides(lane)]
         if not self.waiting_parents:
             return [*lanes]
         # To reserve for a task that waits for a parent's step would keep that parent's children from their cores.
@@ -42,17 +54,21 @@ class Scheduler:
     def fitting(self) -> list[ReadyTask]:
         found: list[ReadyTask] = []
         queues = self._tasks.ready
-        for demand in queues.demands() if self._ledger.free_cores else ():
+        for demand in queues.demands() if self._ledger.free_cores and not self.short_of_power else ():
             if self._place(demand, borrow=True):
                 self._protect()
                 anywhere = not self._ledger.reserved or self._place(demand, borrow=False)
-                lanes = (lane for lane in queues.with_demand(demand) if not self.is_crowded(lane))
+                lanes = (lane for lane in queues.with_demand(demand) if self._may_start(lane))
                 found += lanes if anywhere else filter(self._may_borrow, lanes)
         return found
 
     def fits(self, task: ReadyTask) -> bool:
         if not self._place(task.shapes, borrow=True):
             return False
+        if self.allowance:
+            assert isinstance(task, Lane)
+            if self.short_of_power or not self.allowance.allows(task):
+                return False
         self._protect()
         return self._may_borrow(task) or bool(self._place(task.shapes, borrow=False))
 
@@ -71,7 +87,7 @@ class Scheduler:
         return self._leases.habits.of(name).usage(self.now, ahead)
 
     def schedule(self, now: float) -> Iterator[Run]:
-        self.now, self.first = now, None
+        self.now, self.first, self.short_of_power = now, None, None
         opened: dict[Lane, list[Lease]] = {}
         lanes = self._tasks.ready.lanes
         if not (lanes or self.reservation or self._tasks.waiting):
@@ -80,10 +96,10 @@ class Scheduler:
         if lanes:
             if len(lanes) > 1 or len(next(iter(lanes.values())).tasks) > 1:
                 self._tasks.measure_chains()
-            for decision in self._policy.decide(self):
+            for decision in self.policy.decide(self):
                 lane = decision.task
                 if not isinstance(lane, Lane) or not lane.tasks:
-                    raise RhapsodyError(f"the policy {self._policy!r} decided on a task that is not ready")
+                    raise RhapsodyError(f"the policy {self.policy!r} decided on a task that is not ready")
                 if isinstance(decision, Admit):
                     yield from self._admit(lane, opened.setdefault(lane, []))
                 elif self.first is None:
@@ -95,8 +111,14 @@ class Scheduler:
             self.first = None
 
     def halt(self) -> None:
-        self.first = None
+        self.first = self.short_of_power = None
         self._end_reservation()
+
+    def held_for_power(self) -> list[Lane]:
+        """Those that would start if there were no budget."""
+        allowance = self.allowance
+        lanes = (lane for lane in self._tasks.ready.firsts() if allowance and not allowance.allows(lane))
+        return [lane for lane in lanes if self._place(lane.shapes, borrow=True)]
 
     def is_crowded(self, lane: Lane) -> bool:
         """Each waiting parent is a process, and lends its cores to the next of its kind unless that is held back."""
@@ -108,8 +130,13 @@ class Scheduler:
         if self.reservation:
             self.reservation.drop()
 
+    def _may_start(self, lane: Lane) -> bool:
+        return not self.is_crowded(lane) and (self.allowance is None or self.allowance.allows(lane))
+
     def _reserve(self, lane: Lane) -> None:
         self.first = lane
+        if self.allowance and not self.allowance.allows(lane) and self._place(lane.shapes, borrow=True):
+            self.short_of_power = lane
         if not self.is_reserved(lane):
             self._end_reservation()
             self.reservation = Reservation(self._ledger, self._leases, lane.shapes, self.now)
@@ -149,7 +176,7 @@ class Scheduler:
         if borrow and (its_own or self._may_borrow(lane)):
             placements = self._place(lane.shapes, borrow=True)
         if placements is None:
-            raise RhapsodyError(f"the policy {self._policy!r} admitted {lane.first.label}, which does not fit")
+            raise RhapsodyError(f"the policy {self.policy!r} admitted {lane.first.label}, which does not fit")
         if its_own:
             self._end_reservation()
         (first,) = self._tasks.ready.take(lane, 1)
@@ -157,10 +184,14 @@ class Scheduler:
         if first.group:
             first.group.started = True
         for task, grant in zip(first.companions, grants, strict=True):
-            if task.template.shape.most_ranks:
-                grant = self._ledger.grow(task.template.shape, grant, borrow)
+            if (shape := task.template.shape).most_ranks:
+                if self.allowance:
+                    shape = replace(shape, most_ranks=self.allowance.spare_ranks(task))
+                grant = self._ledger.grow(shape, grant, borrow)
             lease = self._leases.open(task, grant, self.now)
             if borrow and self.reservation:
                 self.reservation.count_on(lease, guest=self.first is not None)
             opened.append(lease)
             yield self._leases.send(lease, [task])
+        if self.allowance:
+            self.allowance.on_admitted(opened[-len(grants) :])

@@ -75,6 +75,11 @@ class ServiceState:
         return sorted((replica for replica in self.live if replica.extra), key=lambda replica: not replica.ready)
 
     @property
+    def lacking(self) -> int:
+        """How many more extra replicas it wants."""
+        return max(self.target - self.wanted - len(self.extras), 0)
+
+    @property
     def ready(self) -> dict[int, str]:
         return {replica.id: replica.node for replica in self.replicas.values() if replica.ready}
 
@@ -93,8 +98,8 @@ class ServiceState:
     def status(self) -> ServiceStatus:
         if self.closed:
             cause = self.closed.message if self.failed else ""
-            return ServiceStatus("failed" if self.failed else "stopped", 0, 0, cause)
-        return ServiceStatus("ready" if self.ready else "starting", len(self.ready), self.target)
+            return ServiceStatus("failed" if self.failed else "stopped", 0, 0, cause, self.plan.shape)
+        return ServiceStatus("ready" if self.ready else "starting", len(self.ready), self.target, "", self.plan.shape)
 
 
 class Layout:

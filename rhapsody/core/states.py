@@ -29,8 +29,10 @@ class TaskState(Struct, gc=False, eq=False):
     """How many ancestors it has."""
     parent_rank: int = 0
     group: Group | None = None
-    chain: int = 0
-    """The length of its longest chain of dependents."""
+    chain: float = 0
+    """The estimates along its longest chain of dependents, its own included. A dependent without one counts 1."""
+    links: int = 0
+    """How many tasks that chain has, at least."""
     blockers: int = 0
     """Unfinished dependencies."""
     turn: int = 0
@@ -39,6 +41,16 @@ class TaskState(Struct, gc=False, eq=False):
     attempts: int = 0
     failures: int = 0
     losses: int = 0
+    stops: int = 0
+    """How often it has given way, or been resized."""
+    bad_stops: int = 0
+    ran: float = 0.0
+    """The seconds of those attempts."""
+    heeded: int = 0
+    """The latest attempt that has looked at `stopping`."""
+    start_seconds: float = 0.0
+    """How long that took to do so."""
+    stop_seconds: float = 0.0
     seen_running: bool = False
     """Somebody may have been told that it has started."""
     held: bool = False

@@ -10,7 +10,7 @@ from rhapsody.messages.tasks import Outcome
 from rhapsody.messages.values import Failure
 
 LONGEST_CHAIN = 256
-"""Longer chains count as equal, which bounds the work that one more link causes."""
+"""A chain is followed for so many links, which bounds the work that one more link causes."""
 _FREE_STEPS, _STEPS_PER_TASK, _STEPS_PER_DECISION = 512, 4, 32
 """One more link can lengthen the chains of a whole graph. A long pass is paid off at these rates before the next."""
 
@@ -40,6 +40,7 @@ class Tasks:
         submission, spoiled = task.submission, None
         self.unfinished[submission.task] = task
         if submission.needs or submission.after or task.group:
+            task.chain = (task.template.estimate or 0) if task.dependencies else 0
             for dependency in task.dependencies:
                 blocker = self.unfinished.get(dependency)
                 if blocker or dependency in self.promises:
@@ -111,18 +112,20 @@ class Tasks:
         self._steps_owed = 0
         heap = [-task for task in self._unmeasured]
         heapify(heap)
-        lifted: dict[int, int] = {}
+        lifted: dict[int, float] = {}
         while heap:
             self._unmeasured.remove(task_id := -heappop(heap))
             if (task := self.unfinished.get(task_id)) is None:
                 continue
-            chain = min(task.chain + 1, LONGEST_CHAIN)
+            tail = task.chain + (not task.template.estimate)
             for dependency in task.dependencies:
                 self._steps_owed += 1
                 blocker = self.unfinished.get(dependency)
-                if blocker is None or blocker.is_out or (blocker := blocker.companions[0]).chain >= chain:
+                if blocker is None or blocker.is_out or (blocker := blocker.companions[0]).links >= LONGEST_CHAIN:
                     continue
-                dependency = blocker.submission.task
+                if blocker.chain >= (chain := tail + (blocker.template.estimate or 0)):
+                    continue
+                dependency, blocker.links = blocker.submission.task, max(blocker.links, task.links + 1)
                 if not blocker.blockers:
                     lifted[dependency] = max(chain, lifted.get(dependency, 0))
                     continue

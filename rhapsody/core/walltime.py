@@ -8,12 +8,12 @@ from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.states import TaskState
 from rhapsody.core.tasks import Tasks
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import Heeding, Notice, Reply, SawStopping, Stop, TimeLeft
+from rhapsody.messages.control import Notice, Reply, SawStopping, Stop, TimeLeft
 from rhapsody.messages.tasks import Kill
 from rhapsody.specs.units import count, format_duration
 
-_HEEDING_SECONDS = 60.0
-"""What a function that looks at `stopping` gets after a signal. It equals a `Restart`'s default grace."""
+HEEDING_SECONDS = 60.0
+"""What a function that looks at `stopping` gets when it is told to. It equals a `Restart`'s default grace."""
 
 
 class Walltime:
@@ -25,7 +25,6 @@ class Walltime:
         self._until = self._whole = inf
         self._known = True
         self._stopped_at = 0.0
-        self._heeding: set[int] = set()
         self._killed: set[tuple[int, int]] = set()
         self._warned: set[str] = set()
 
@@ -42,10 +41,6 @@ class Walltime:
         self.stop = event
         for lease in list(self._leases.by_id.values()):
             yield from self._leases.recall(lease)
-
-    def on_heeding(self, event: Heeding, now: float) -> Iterable[Message]:
-        self._heeding.update(event.tasks)
-        return ()
 
     def on_saw_stopping(self, question: SawStopping, now: float) -> Iterator[Message]:
         self.saw_stopping.add(question.task)
@@ -107,8 +102,8 @@ class Walltime:
         if self._waits_for_children(lease):
             children = self._children.lenders[task.submission.task].children.values()
             return stop.seconds if any(child.is_out for child in children) else 0.0
-        if task.submission.task in self._heeding:
-            return min(max(_HEEDING_SECONDS, stop.patience), stop.seconds)
+        if task.heeded == task.attempts:
+            return min(max(HEEDING_SECONDS, stop.patience), stop.seconds)
         return stop.patience
 
     def _waits_for_children(self, lease: Lease) -> bool:

@@ -40,6 +40,8 @@ def longest_wait(core: "Core") -> str:
     if core.supervisor.missing:
         plan = core.supervisor.missing[0][0].plan
         return f"service {plan.name!r} waits for {describe(plan.shape)}"
+    if core.budget and (summary := core.budget.summary()):
+        return summary
     if (lane := core.scheduler.first) and lane.tasks:
         wanted = describe_all(lane.shapes) if core.leases.steps.allow(lane.shapes) else "a Slurm step"
         return f"{lane.first.label} waits for {wanted}"
@@ -104,8 +106,14 @@ def _leased(core: "Core", task: TaskState, now: float) -> str:
         return "waits to get back the cores that it lent" + (f", held by {_listed(holders)}" if holders else "")
     if lease.running is not task:
         return f"is in line for a worker on {lease.node}, behind {lease.running.label}"
+    if lease.paused_since is not None and core.budget:
+        return f"has been paused for {format_duration(now - lease.paused_since)}: {core.budget.why_paused(lease)}"
+    if lease.asked:
+        return f"was told {format_duration(now - lease.asked.since)} ago to stop {lease.asked.purpose}"
     attempt = f", in attempt {task.attempts}" if task.attempts > 1 else ""
     nodes = _listed(dict.fromkeys(slot.node for slot in lease.grant))
+    if task.template.shape.most_ranks:
+        nodes += f" with {count(len(lease.grant), 'rank')}"
     key = core.store_waits.key_of(task.submission.task)
     waits = (
         core.stalls.describe(task.submission.task, now) if key is None else f", and waits for {key!r:.80} in the store"
@@ -134,6 +142,16 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
     if not (steps := core.leases.steps).allow(lane.shapes):
         holders = _listed(lease.running.label for lease in steps.holders.values())
         return f"waits for a Slurm step: {steps.describe()}, held by {holders}"
+    if (allowance := scheduler.allowance) and core.ledger.place_all(lane.shapes, borrow=True):
+        if allowance.is_on_trial(task):
+            return f"waits for power until the first tasks named {lane.name!r} have been measured"
+        if not allowance.allows(lane):
+            return f"waits for power: {allowance.explain(allowance.need(task))}"
+        if (short := scheduler.short_of_power) and short.tasks:
+            return f"waits for power, behind {short.first.label}"
+    for lease in core.leases.asked.values():
+        if lease.running.priority < task.priority:
+            return f"{wanted}, and {lease.running.label} has been told to stop and give way"
     reservation, first = scheduler.reservation, scheduler.first.first if scheduler.first else None
     expectation = ""
     if reservation:

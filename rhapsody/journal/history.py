@@ -31,6 +31,14 @@ class TaskHistory(Struct, gc=False):
     replayed: int = 0
     """The offset of its outcome, if an earlier run finished it."""
     not_replayed: str = ""
+    joules: float | None = None
+    """Of the attempts that have ended."""
+    stops: int = 0
+    """How often it gave way, or was resized."""
+
+    def charge(self, outcome: Outcome) -> None:
+        if outcome.usage and outcome.usage.joules is not None:
+            self.joules = (self.joules or 0.0) + outcome.usage.joules
 
 
 @dataclass
@@ -38,6 +46,7 @@ class Counts:
     by_name: dict[str, Counter[str]]
     replayed: int
     failures: list[Failed]
+    joules_by_name: dict[str, float]
 
 
 @dataclass
@@ -67,11 +76,14 @@ class History:
 
     def counts(self) -> Counts:
         by_name: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        joules: defaultdict[str, float] = defaultdict(float)
         for task in self.tasks.values():
             by_name[task.name][task.state] += 1
+            if task.joules is not None:
+                joules[task.name] += task.joules
         tasks = self.tasks.values()
         failed = [(task.id, task.name, task.failure) for task in tasks if task.failure and task.state == "failed"]
-        return Counts(by_name, sum(task.replayed > 0 for task in tasks), first_failures(failed))
+        return Counts(by_name, sum(task.replayed > 0 for task in tasks), first_failures(failed), joules)
 
     def find(self, id_or_name: str) -> list[TaskHistory]:
         if id_or_name.isdecimal() and int(id_or_name) in self.tasks:
@@ -85,6 +97,7 @@ class History:
                 task.state = "done" if not failure else "cancelled" if failure.reason == "cancelled" else "failed"
                 task.attempts, task.node = record.attempt or task.attempts, record.node or task.node
                 task.failure = failure
+                task.charge(record)
             case records.Submitted():
                 for task_id, key, dependencies in record.tasks:
                     self.tasks[task_id] = TaskHistory(task_id, record.name, key, dependencies)
@@ -99,6 +112,8 @@ class History:
             case records.Retried(outcome):
                 task = self.tasks[outcome.task]
                 task.state, task.attempts = "ready", outcome.attempt
+                task.stops += bool(outcome.failure and outcome.failure.reason == "preempted")
+                task.charge(outcome)
             case records.Printed():
                 self.printed.append(record)
             case Fulfil(outcome):
@@ -125,7 +140,7 @@ class History:
 
 
 def read_history(run_dir: Path) -> History:
-    _check_is_run(run_dir)
+    check_is_run(run_dir)
     # Asked first, so that a run that ends while we read is not taken for a killed one.
     live = owner.live_owner(run_dir) is not None
     history: History | None = None
@@ -143,11 +158,11 @@ def read_history(run_dir: Path) -> History:
 
 def read_counts(run_dir: Path) -> tuple[History, Counts]:
     """The history may lack its tasks: a run that has ended has left their counts."""
-    _check_is_run(run_dir)
+    check_is_run(run_dir)
     if tally := read_tally(run_dir):
         history = History(tally.started, False, lost=tally.lost, progress=tally.ended.progress, ended=tally.ended)
         by_name = {name: Counter(states) for name, states in tally.by_name.items()}
-        return history, Counts(by_name, tally.ended.progress.replayed, tally.failures)
+        return history, Counts(by_name, tally.ended.progress.replayed, tally.failures, tally.joules_by_name)
     history = read_history(run_dir)
     return history, history.counts()
 
@@ -166,7 +181,7 @@ def read_earlier(run_dir: Path, offsets: set[int]) -> dict[int, tuple[Outcome, l
     return found
 
 
-def _check_is_run(run_dir: Path) -> None:
+def check_is_run(run_dir: Path) -> None:
     if not journal_path(run_dir).is_file():
         raise SpecError(
             f"{run_dir} is not a run directory: {'it has no journal' if run_dir.exists() else 'it does not exist'}"

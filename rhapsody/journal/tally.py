@@ -28,6 +28,7 @@ class Tallier:
         self._all: defaultdict[str, int] = defaultdict(int)
         self._unsuccessful: Counter[tuple[str, str]] = Counter()
         self._failed: list[Failed] = []
+        self._joules: defaultdict[str, float] = defaultdict(float)
 
     def apply(self, record: records.Record) -> None:
         if isinstance(record, records.Replayed):
@@ -36,6 +37,8 @@ class Tallier:
             self._started = record
         elif isinstance(record, NodeLost):
             self._lost.append(record)
+        elif isinstance(record, records.Retried):
+            self._charge(self._names[record.outcome.task], record.outcome)
 
     def submitted(self, record: records.Submitted) -> None:
         names, name = self._names, record.name
@@ -47,6 +50,8 @@ class Tallier:
         take = self._names.pop
         for outcome in outcomes:
             name = take(outcome.task)
+            if outcome.usage:
+                self._charge(name, outcome)
             if failure := outcome.failure:
                 self._unsuccessful[name, "cancelled" if failure.reason == "cancelled" else "failed"] += 1
                 if failure.reason != "cancelled":
@@ -60,4 +65,8 @@ class Tallier:
         for (name, state), number in (self._unsuccessful + unfinished).items():
             by_name[name].update({state: number, "done": -number})
         counts = {name: dict(+states) for name, states in by_name.items()}
-        return records.Tally(self._started, ended, self._lost, counts, first_failures(self._failed))
+        return records.Tally(self._started, ended, self._lost, counts, first_failures(self._failed), self._joules)
+
+    def _charge(self, name: str, outcome: Outcome) -> None:
+        if outcome.usage and outcome.usage.joules is not None:
+            self._joules[name] += outcome.usage.joules

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from rhapsody.messages.power import Rating
+
 GPU_UNITS = 10_000
 """One GPU in the ledger's integer units."""
 NODE_TIMEOUT = 15.0
@@ -70,6 +72,7 @@ class Site(Struct, frozen=True):
     """The most Slurm steps at a time."""
     poll_seconds: float = 60.0
     """The least time between two questions to Slurm's controller."""
+    rating: Rating = Rating()
 
 
 class Place(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from rhapsody.messages.allocation import NodeInfo, Place, Shape
 from rhapsody.messages.base import Message
+from rhapsody.messages.power import Sensor
 from rhapsody.messages.services import ServicePlan
 from rhapsody.messages.values import Blob, Failure
 
@@ -62,6 +63,12 @@ class Reclaim(Question):
     task: int
     attempt: int
     rank: int
+
+
+class SetPolicy(Question):
+    """Replaces the run's policy of that kind."""
+
+    pickled: bytes
 
 
 class StartService(Question):
@@ -181,6 +188,7 @@ class Dial(Message):
 
 class NodeUp(Message):
     node: NodeInfo
+    sensors: list[Sensor]
 
 
 class NodeLost(Message):
@@ -248,9 +256,9 @@ class Stop(Message):
 
 
 class Heeding(Message):
-    """These running functions have looked at `stopping`."""
+    """These tasks have begun to look at `stopping`, in these attempts."""
 
-    tasks: list[int]
+    attempts: list[tuple[int, int]]
 
 
 class SawStopping(Question):

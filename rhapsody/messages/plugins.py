@@ -1,12 +1,13 @@
 """What runtimes and policies implement. The built-in ones are found by entry point, like anyone's."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
 from rhapsody.messages.allocation import Place, Shape
 from rhapsody.messages.base import Message
+from rhapsody.messages.power import Rating
 from rhapsody.messages.services import Apply, StartReplica
 from rhapsody.messages.tasks import Outcome, Run
 
@@ -21,8 +22,8 @@ class ReadyTask(Protocol):
     estimate: float | None
     depth: int
     """How many ancestors it has."""
-    chain: int
-    """The length of its longest chain of dependents."""
+    chain: float
+    """The estimates along its longest chain of dependents, its own included. A dependent without one counts 1."""
     turn: int
     """When it became ready, as a serial number."""
 
@@ -132,6 +133,35 @@ class WatchPolicy(Protocol):
         """Whether to quarantine a node. Asked at each of its strikes."""
 
 
+class Consumer(Protocol):
+    """A running task, tasks that run together, or a replica beyond those that its service keeps."""
+
+    @property
+    def priority(self) -> int: ...
+
+    @property
+    def watts(self) -> float:
+        """What it adds to the idle draw."""
+
+    @property
+    def began(self) -> float: ...
+
+    @property
+    def is_replica(self) -> bool:
+        """It would be stopped, where a task is paused."""
+
+
+class PowerPolicy(Protocol):
+    kind: str
+    """`"power"`."""
+    rating: Rating
+    steps: Sequence[tuple[float, float]]
+    """From how many seconds on the budget is how many watts. In order, and the first is at 0."""
+
+    def shed(self, consumers: Sequence[Consumer], watts: float) -> Sequence[Consumer]:
+        """Which of them are to give way, so that the draw falls by this much."""
+
+
 class Host(Protocol):
     """The node agent, as a runtime sees it."""
 
@@ -151,7 +181,11 @@ class Host(Protocol):
 
 
 class Runner(Protocol):
-    """Runs the attempts of one lease at a time, and stays warm in between."""
+    """Runs the attempts of one lease at a time, and stays warm in between.
+
+    One that also has `pause(paused: bool) -> int | None` can be paused. It stops or restarts its clocks, and gives the
+    process that is to be stopped with its descendants.
+    """
 
     def __init__(self, host: Host, first: Run) -> None: ...
 
@@ -166,6 +200,11 @@ class Runner(Protocol):
     def kill(self, task: int) -> None: ...
 
     def close(self) -> None: ...
+
+
+def pause_runner(runner: Runner | None, paused: bool) -> int | None:
+    pause = getattr(runner, "pause", None)
+    return pause(paused) if pause else None
 
 
 class ReplicaRunner(Protocol):

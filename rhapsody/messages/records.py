@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from rhapsody.messages.allocation import NodeInfo, Shape
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import NodeLost
+from rhapsody.messages.power import PowerStatus
 from rhapsody.messages.tasks import Fulfil, Outcome
 from rhapsody.messages.values import Blob, Failure, Stored
 
@@ -34,6 +35,11 @@ class Submitted(Message):
     lineages: dict[int, str] = field(default_factory=dict)
     reasons: dict[int, str] = field(default_factory=dict)
     """Why they did not replay, where an earlier run knew them."""
+    priority: int = 0
+    estimate: float | None = None
+    pool: str | None = None
+    group: int = 0
+    """The first of the tasks that were submitted together with these."""
 
 
 class Replayed(Message):
@@ -80,6 +86,8 @@ class ServiceStatus(Struct):
     ready: int
     wanted: int
     cause: str = ""
+    shape: Shape = Shape()
+    """Of a replica."""
 
 
 class Progress(Message):
@@ -99,6 +107,7 @@ class Progress(Message):
     """Why, by node."""
     stragglers: list[str] = field(default_factory=list)
     """A sentence about each of the latest few."""
+    power: PowerStatus | None = None
 
 
 class RunEnded(Message):
@@ -118,6 +127,7 @@ class Tally(Message):
     by_name: dict[str, dict[str, int]]
     failures: list[tuple[int, str, Failure]]
     """The first few, with their tasks' ids and names."""
+    joules_by_name: dict[str, float] = field(default_factory=dict)
 
 
 class Seal(Message):

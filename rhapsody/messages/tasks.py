@@ -1,10 +1,13 @@
 """The way of a task: script, controller, agent, worker, and back."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from rhapsody.messages.allocation import Grant, Shape
 from rhapsody.messages.base import Message
 from rhapsody.messages.evidence import Evidence, Lineage
+from rhapsody.messages.power import Usage
 from rhapsody.messages.values import Blob, Failure, Value
 
 FIRST_CHILD = 10**9
@@ -146,6 +149,7 @@ class Outcome(Message):
     value: Value | None = None
     failure: Failure | None = None
     evidence: Evidence | None = None
+    usage: Usage | None = None
 
 
 class Quiet(Message):
@@ -186,6 +190,16 @@ class Kill(Message):
     node: str
     lease: int
     task: int
+
+
+class Steer(Message):
+    """Goes to each node of a lease. "stop" raises `stopping` for one attempt, and "forget" follows the lease's end."""
+
+    node: str
+    lease: int
+    task: int
+    attempt: int
+    order: Literal["pause", "resume", "stop", "forget"]
 
 
 class Report(Message):

@@ -50,6 +50,7 @@ Reason = Literal[
     "unfit",
     "unavailable",
     "cancelled",
+    "preempted",
 ]
 
 

@@ -43,7 +43,7 @@ async def serve(join: Join, place: Place, heartbeat: Heartbeat) -> None:
         sock = sockets.dial(place, place.head, sockets.CONTROLLER)
         controller = Channel(sock, on_commands, lambda _: loop.end(ended, "the controller is gone"))
         agent = Agent(place, len(node.cores), ray, controller.send)
-        controller.send(NodeUp(node))
+        controller.send(NodeUp(node, await agent.sampler.start(node)))
         await contact.lost()
         loop.end(ended, "the controller's node is out of reach")
 

@@ -10,13 +10,16 @@ from rhapsody.messages.allocation import Grant, Place, gpus_of
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Heeding, NodeLost, Probe, Signalled, Stop
 from rhapsody.messages.plugins import ReplicaRunner, Runner
+from rhapsody.messages.power import Sample
 from rhapsody.messages.services import Apply, ReplicaGone, Routes, StartReplica, StopReplica
-from rhapsody.messages.tasks import Evict, Kill, Outcome, Recall, Report, Run, Vacate, Vacated
+from rhapsody.messages.tasks import Evict, Kill, Outcome, Recall, Report, Run, Steer, Vacate, Vacated
 from rhapsody.messages.watch import Examine
 from rhapsody.node.daemons import RayDaemon
 from rhapsody.node.endpoints import Endpoints
 from rhapsody.node.guard import runtime_named
 from rhapsody.node.pool_hubs import PoolHubs
+from rhapsody.node.sensors.sampler import Sampler
+from rhapsody.node.steering import Steering
 from rhapsody.wire import flags, sockets
 from rhapsody.wire.background import spawn
 from rhapsody.wire.channel import Listener
@@ -122,16 +125,16 @@ class Agent:
         self.place = place
         self._tell = tell
         self.ray = ray
-        self.pools = PoolHubs(place, ray)
+        self.pools = PoolHubs(place, ray, tell)
         self._endpoints = Endpoints(place, ray)
         Listener.at(place, sockets.RANKS, self._host_rank)
         self._idle = _IdleRunners(limit=2 * cores + 4)
         self._runners: dict[int, Runner] = {}
         self._tenancies: dict[Runner, _Tenancy] = {}
         self.replicas: dict[int, ReplicaRunner] = {}
-        self._stopping = False
+        self.sampler = Sampler(place.node, tell)
+        self._steering = Steering(place.scratch, self._runners.get)
         self._signal: str | None = None
-        self._heeding: set[int] = set()
         asyncio.get_running_loop().call_soon(self._watch_flags)
         if place.pulse_seconds:
             from rhapsody.node.pulses import PulseReader
@@ -152,6 +155,10 @@ class Agent:
                 self._runners[command.lease].recall()
             case Kill() if command.lease in self._runners:
                 self._runners[command.lease].kill(command.task)
+            case Steer():
+                self._steering.handle(command)
+            case Sample():
+                self.sampler.seconds = command.seconds
             case Vacate():
                 vacated = self._idle.vacate(command.grant, command.run and flavour_of(command.run))
                 vacated.add_done_callback(lambda _: self._tell(Vacated(command.holder, self.place.node)))
@@ -167,7 +174,6 @@ class Agent:
                 self._endpoints.on_routes(command)
                 self.pools.publish(command)
             case Stop():
-                self._stopping = True
                 flags.put(self.place.scratch, flags.STOPPING)
             case NodeLost():
                 flags.put(self.place.scratch, flags.LOST + command.node)
@@ -183,6 +189,7 @@ class Agent:
         tenancy.unreported -= len(outcomes) + len(returned)
         if not tenancy.unreported:
             del self._tenancies[runner], self._runners[tenancy.lease]
+            self._steering.resume(tenancy.lease)  # its last report may have crossed with the order to pause
             if tenancy.reusable:
                 self._idle.put(runner, tenancy.flavour, tenancy.grant)
             else:
@@ -215,9 +222,8 @@ class Agent:
     def _watch_flags(self) -> None:
         asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._watch_flags)
         self._look_for_signal()
-        if self._stopping and (news := set(flags.heeding(self.place.scratch)) - self._heeding):
-            self._heeding |= news
-            self._tell(Heeding(sorted(news)))
+        if attempts := flags.take_heeding(self.place.scratch):
+            self._tell(Heeding(attempts))
 
     def _look_for_signal(self) -> None:
         if (name := flags.job_signal(self.place.scratch)) and name != self._signal:

@@ -26,7 +26,7 @@ _THREAD_COUNTS = (
     "NUMBA_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
-_OF_A_TASK = (flags.ATTEMPT, "RHAPSODY_RANK", "RHAPSODY_SIZE")
+_OF_A_TASK = (flags.ATTEMPT, flags.LEASE, "RHAPSODY_RANK", "RHAPSODY_SIZE")
 """A session may have been opened inside one."""
 OF_THE_GRANT = (*GPU_MASKS, *_THREAD_COUNTS, "ONEAPI_DEVICE_SELECTOR")
 # Open MPI and UCX cannot remove their shared memory and sockets when killed. In the scratch folder the keeper does.

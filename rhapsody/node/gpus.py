@@ -38,10 +38,15 @@ def nearby_cpus(mask: str, ids: Sequence[str], env: Env) -> list[set[int]]:
     cards = next(filter(None, map(_cards, _VENDORS[mask])), [])
     if not any(map(_domain, cards)):
         return [set() for _ in ids]
+    return [*map(_domain, addresses_of(mask, ids, env, cards))]
+
+
+def addresses_of(mask: str, ids: Sequence[str], env: Env, cards: list[str]) -> list[str]:
+    """Which of the cards each GPU is on, or an empty text."""
     # Only the driver knows how a cgroup has renumbered the devices. Without its word, the order is that of the bus.
     devices = _devices(mask, env) or (_amd() if mask == CUDA else [])
     devices = devices or [((str(index),), card) for index, card in enumerate(cards)]
-    return [_domain(next((card for names, card in devices if _is_among(gpu, names)), "")) for gpu in ids]
+    return [next((card for names, card in devices if is_among(gpu, names)), "") for gpu in ids]
 
 
 def _deciding_mask(env: Env) -> str | None:
@@ -61,7 +66,7 @@ def _ids(mask: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(gpu for gpu in ids if gpu not in ("", "-1", "NoDevFiles")))
 
 
-def _is_among(gpu: str, names: tuple[str, ...]) -> bool:
+def is_among(gpu: str, names: tuple[str, ...]) -> bool:
     """A UUID may be cut short."""
     return gpu in names or (gpu.startswith(("GPU-", "MIG-")) and any(name.startswith(gpu) for name in names))
 

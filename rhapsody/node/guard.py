@@ -7,7 +7,7 @@ from functools import cache
 
 from rhapsody import plugins
 from rhapsody.client import failures
-from rhapsody.messages.plugins import Host, Runner
+from rhapsody.messages.plugins import Host, Runner, pause_runner
 from rhapsody.messages.tasks import Outcome, Run
 
 _FAULTS = (Exception, SystemExit)
@@ -60,6 +60,11 @@ class _Guard:
         with self._failing_its_tasks():
             if self._runner:
                 self._runner.kill(task)
+
+    def pause(self, paused: bool) -> int | None:
+        with self._failing_its_tasks():
+            return pause_runner(self._runner, paused)
+        return None
 
     def close(self) -> None:
         with suppress(*_FAULTS):

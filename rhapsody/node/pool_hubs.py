@@ -9,7 +9,16 @@ from collections.abc import Callable
 from rhapsody import plugins
 from rhapsody.journal import segments
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.services import NOT_A_POOL, FindPool, PoolAccess, PoolClosed, Routes, ServicePlan, StartEngine
+from rhapsody.messages.services import (
+    NOT_A_POOL,
+    FindPool,
+    Load,
+    PoolAccess,
+    PoolClosed,
+    Routes,
+    ServicePlan,
+    StartEngine,
+)
 from rhapsody.messages.values import Failure
 from rhapsody.node.daemons import RayDaemon
 from rhapsody.wire import sockets
@@ -20,16 +29,19 @@ LINGER_SECONDS = 40.0
 
 _STOPPED = Failure("unavailable", "was stopped")
 
+Tell = Callable[[Load], None]
+"""Sends to the controller."""
+
 
 class _Hub:
-    def __init__(self, start: StartEngine, ray: RayDaemon, on_gone: Callable[["_Hub"], None]) -> None:
+    def __init__(self, start: StartEngine, ray: RayDaemon, tell: Tell, on_gone: Callable[["_Hub"], None]) -> None:
         from rhapsody.node.engine_process import EngineProcess
 
         self.start = start
         self.users: set[Channel] = set()
         self._access: PoolAccess | None = None
         self.closed: Failure | None = None
-        self._on_gone = on_gone
+        self._tell, self._on_gone = tell, on_gone
         self._timer: asyncio.TimerHandle | None = None
         place, plan = start.place, start.plan
         log = segments.service_log(place.run_dir, plan.name, f"hub-{place.node}")
@@ -59,8 +71,10 @@ class _Hub:
             seconds = LINGER_SECONDS if self.users else 0
             self._timer = asyncio.get_running_loop().call_later(seconds, self._process.stop)
 
-    def _on_message(self, message: PoolAccess | PoolClosed) -> None:
-        if isinstance(message, PoolClosed):
+    def _on_message(self, message: PoolAccess | PoolClosed | Load) -> None:
+        if isinstance(message, Load):
+            self._tell(message)
+        elif isinstance(message, PoolClosed):
             self.close(message.failure)
         elif not self.closed:
             self._access = message
@@ -77,8 +91,8 @@ class _Hub:
 
 
 class PoolHubs:
-    def __init__(self, place: Place, ray: RayDaemon) -> None:
-        self._place, self._ray = place, ray
+    def __init__(self, place: Place, ray: RayDaemon, tell: Tell) -> None:
+        self._place, self._ray, self._tell = place, ray, tell
         self._routes: dict[str, Routes] = {}
         self._hubs: list[_Hub] = []
         self._waiting: dict[Channel, FindPool] = {}
@@ -141,7 +155,7 @@ class PoolHubs:
             hub.close(Failure("unavailable", "lost its head"))
         entry = plugins.load("runtimes", plan.runtime).hub_entry
         start = StartEngine(entry, self._place, plan, routes.generation, self._ray.ip, head)
-        self._hubs.append(_Hub(start, self._ray, self._on_gone))
+        self._hubs.append(_Hub(start, self._ray, self._tell, self._on_gone))
         return self._hubs[-1]
 
     def _open_hubs_of(self, routes: Routes) -> list[_Hub]:

@@ -11,7 +11,7 @@ from rhapsody.client import failures, pickling
 from rhapsody.errors import SpecError
 from rhapsody.specs.units import format_size
 
-_KINDS = {"order": ("decide",), "scale": ("replicas",), "watch": ("lags", "distrusts")}
+_KINDS = {"order": ("decide",), "scale": ("replicas",), "watch": ("lags", "distrusts"), "power": ("shed",)}
 """The methods that a policy of each kind needs."""
 _MOST_BYTES = 80 * 1024
 """They go on a command line as Base64, where Linux takes 128 KiB for one argument."""

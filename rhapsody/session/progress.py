@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rhapsody.messages.records import Progress
-from rhapsody.specs.units import count
+from rhapsody.specs.units import count, format_joules, format_watts
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -37,6 +37,9 @@ def clock(seconds: float) -> str:
 
 def _line(progress: Progress, calls: str) -> str:
     parts = [describe_tasks(progress.tasks, progress.replayed), f"{progress.cores_held}/{progress.cores} cores"]
+    if power := progress.power:
+        budget = "" if power.budget is None else f" of {format_watts(power.budget)}"
+        parts.append(f"{format_watts(power.watts)}{budget}{', estimated' * power.estimated}")
     for name, service in progress.services.items():
         if service.state != "stopped":
             parts.append(f"{name}: {f'{service.ready}/{service.wanted} ready' if service.wanted else service.state}")
@@ -75,7 +78,10 @@ class Display:
         self.clear()
         tasks = progress.tasks | dict.fromkeys(_UNFINISHED, 0)
         tasks["cancelled"] += sum(progress.tasks[state] for state in _UNFINISHED)
-        self.say(f"{describe_tasks(tasks, progress.replayed)}; {describe_use(progress)}; run directory {run_dir}")
+        use = describe_use(progress)
+        if power := progress.power:
+            use += f"; {format_joules(power.joules)}{', estimated' * power.estimated}"
+        self.say(f"{describe_tasks(tasks, progress.replayed)}; {use}; run directory {run_dir}")
 
     def summarise_out_of_time(self, progress: Progress, cause: str, run_dir: Path) -> None:
         self.clear()

@@ -144,6 +144,16 @@ class Session(concurrent.futures.Executor):
         self._submitter.check_open()
         return start_service(service, self._templates, self._caller)
 
+    def set_policy(self, policy: object, /) -> None:
+        """Replaces the policy of its kind while the run is live, as with a new `PowerBudget`."""
+        from rhapsody.messages.control import SetPolicy
+        from rhapsody.session.policies import packed
+
+        (pickled,) = packed([policy])
+        self._submitter.check_open()
+        if failure := self._tracker.link.ask(SetPolicy(0, pickled)).failure:
+            raise (SpecError if failure.reason == "unfit" else RhapsodyError)(failure.message)
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks, lets those that it has finish, and ends the run."""
         from rhapsody.messages.control import CancelQueued

@@ -96,8 +96,6 @@ class Service(Resources, Environment):
             )
             if self.name in plugins.installed("runtimes"):
                 raise ValueError(f"a pool cannot be named {self.name!r}: to a task, that is an installed runtime")
-            if isinstance(self.replicas, tuple):
-                raise ValueError("a pool does not scale by itself, so replicas takes one number. Use its scale()")
         if isinstance(self.ranks, tuple):
             raise ValueError("a replica keeps its size, so ranks takes one number. For a range, use replicas")
         if self.command:

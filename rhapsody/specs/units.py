@@ -54,3 +54,24 @@ def format_duration(seconds: float) -> str:
 
 def count(amount: float, noun: str) -> str:
     return f"{amount:,.10g} {noun}{'' if amount == 1 else 's'}"
+
+
+def parse_watts(watts: object) -> float:
+    """A lower-case m is refused, since it could mean milli or mega."""
+    match = re.fullmatch(rf"({_NUMBER})\s*([kKMG]?)(?i:W|watts?)?", str(watts).strip())
+    if not match:
+        raise ValueError(f"{watts!r:.80} is not a power. Give watts, or a text such as '750 W', '40 kW' or '1.5 MW'")
+    return float(match[1]) * 10.0 ** (3 * " KMG".index(match[2].upper() or " "))
+
+
+def format_watts(watts: float) -> str:
+    return _with_prefix(watts, "W")
+
+
+def format_joules(joules: float) -> str:
+    return _with_prefix(joules, "J")
+
+
+def _with_prefix(amount: float, unit: str) -> str:
+    power = sum(amount >= 999.5 * 1000**step for step in range(4))
+    return f"{round(amount / 1000**power, 2):.3g} {' kMGT'[power].strip()}{unit}"

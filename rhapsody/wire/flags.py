@@ -7,13 +7,17 @@ import os
 from contextlib import suppress
 
 STOPPING = "stopping"
-"""The controller has begun to stop the run."""
+"""The controller has begun to stop the run. With a dash and TASK.ATTEMPT: that attempt is to give way."""
+PAUSED = "paused-"
+"""With TASK.ATTEMPT: holds the seconds for which it has been paused, which are infinite while it is."""
+RANKS = "ranks-at-work"
+"""A folder with a file LEASE.PID.START for each rank, since a launcher's ranks need not descend from it."""
 SIGNALLED = "signalled-"
 """With a signal's name: it was sent to the job's processes on this node, and so to the tasks' too."""
 HEEDS = "heeds-"
-"""With a task's id: its function has looked at `stopping`, so it is worth waiting for."""
+"""With TASK.ATTEMPT: it has looked at `stopping`, so it can be asked to stop, and is worth waiting for."""
 SEEN = "seen-"
-"""With a task's id: a process that its function has forked has seen `stopping` true."""
+"""With TASK.ATTEMPT: a process that its function has forked has seen `stopping` true."""
 LOST = "lost-"
 """With a node's name: the ranks that were launched together with one there must end."""
 PULSES = "pulses"
@@ -21,6 +25,8 @@ PULSES = "pulses"
 
 ATTEMPT = "RHAPSODY_ATTEMPT"
 """The variable that tells a command its task and attempt, as TASK.ATTEMPT, and more after a space."""
+LEASE = "RHAPSODY_LEASE"
+"""The variable that tells the ranks of a command their lease."""
 
 
 def put(scratch: str, flag: str) -> None:
@@ -41,8 +47,28 @@ def job_signal(scratch: str) -> str | None:
     return next((name for name in ("SIGTERM", "SIGUSR1") if is_up(scratch, SIGNALLED + name)), None)
 
 
-def heeding(scratch: str) -> list[int]:
-    return [*map(int, _with_prefix(scratch, HEEDS))]
+def must_stop(scratch: str, attempt: str) -> bool:
+    return is_up(scratch, STOPPING) or is_up(scratch, f"{STOPPING}-{attempt}")
+
+
+def paused_seconds(scratch: str, attempt: str) -> float:
+    with suppress(OSError), open(f"{scratch}/{PAUSED}{attempt}", "rb") as file:
+        return float(file.read() or "inf")
+    return 0.0
+
+
+def take_heeding(scratch: str) -> list[tuple[int, int]]:
+    attempts = _with_prefix(scratch, HEEDS)
+    for attempt in attempts:
+        remove(scratch, HEEDS + attempt)
+    return [(int(task), int(number)) for task, _, number in (attempt.partition(".") for attempt in attempts)]
+
+
+def rank_flag(lease: int | str, pid: int) -> str:
+    """With the time at which the process started, since its id may come to be another's."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return f"{RANKS}/{lease}.{pid}.{int(file.read().rpartition(b')')[2].split()[19])}"
+    return ""
 
 
 def lost_nodes(scratch: str) -> list[str]:

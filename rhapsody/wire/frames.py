@@ -7,7 +7,7 @@ from operator import or_
 
 from msgspec import msgpack
 
-from rhapsody.messages import checkpoints, control, records, services, store, tasks, watch
+from rhapsody.messages import checkpoints, control, power, records, services, store, tasks, watch
 from rhapsody.messages.base import Message
 
 READ_SIZE = 1 << 16
@@ -16,7 +16,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def _message_types() -> Iterator[type]:
-    for module in (checkpoints, control, records, services, store, tasks, watch):
+    for module in (checkpoints, control, power, records, services, store, tasks, watch):
         for value in vars(module).values():
             if isinstance(value, type) and issubclass(value, Message):
                 yield value

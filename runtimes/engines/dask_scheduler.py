@@ -14,6 +14,7 @@ from tornado.ioloop import PeriodicCallback
 from rhapsody.errors import SpecError
 from rhapsody.messages.base import Message
 from rhapsody.messages.services import PoolAccess, StartEngine
+from rhapsody.runtimes.engines.backlog import REPORT_SECONDS, Backlog
 from rhapsody.wire.background import spawn
 from rhapsody.wire.connection import Connection
 
@@ -40,6 +41,18 @@ class _Scheduler(WithoutHttp, Scheduler):
         self._retiring = asyncio.Lock()
         self.stream_handlers[RETIRE] = lambda worker: spawn(self._retire(worker))
         self.periodic_callbacks["unfit"] = PeriodicCallback(self._fail_unfit, _RETRY_SECONDS * 1000)
+
+    def backlog(self) -> tuple[int, int]:
+        """How many tasks and actors run, and how many tasks wait for a thread or a GPU."""
+        running, queued = 0, len(self.queued)
+        for worker in self.running:
+            slots, tasks = worker.nthreads, len(worker.processing) - len(worker.long_running)
+            for name, asked in ((next(iter(worker.processing)).resource_restrictions or {}) if tasks else {}).items():
+                if asked:
+                    slots = min(slots, int(worker.resources.get(name, 0) / asked))
+            running += min(tasks, slots) + len(worker.long_running) + len(worker.actors)
+            queued += max(tasks - slots, 0)
+        return running, queued
 
     def _fail_unfit(self) -> None:
         """Dask would wait for ever for a worker with other resources, but all of a pool's are alike."""
@@ -79,6 +92,9 @@ def serve(start: StartEngine, agent: Connection, commands: Iterator[Message]) ->
         scheduler = await _Scheduler(host=start.ip, port=0, protocol="tls", security=security, dashboard=False)
         secret = security.tls_client_cert, security.tls_client_key
         agent.send(PoolAccess(start.plan, start.generation, scheduler.address, start.ip, start.folder, "dask", *secret))
+        if start.plan.most > start.plan.replicas:
+            backlog = Backlog(start, agent)
+            PeriodicCallback(lambda: backlog.tell(*scheduler.backlog()), REPORT_SECONDS * 1000).start()
         await scheduler.finished()
 
     asyncio.run(run())

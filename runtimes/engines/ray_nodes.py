@@ -30,6 +30,8 @@ from rhapsody.messages.tasks import Ready
 from rhapsody.messages.values import Failure
 from rhapsody.node.raylet import start_raylet
 from rhapsody.runtimes.engines import ray_guest
+from rhapsody.runtimes.engines.backlog import Backlog
+from rhapsody.runtimes.engines.ray_backlog import report_backlog
 from rhapsody.runtimes.engines.ray_unfit import fail_unfit
 from rhapsody.serving import ray_client
 from rhapsody.wire import sockets
@@ -122,6 +124,9 @@ def serve_hub(start: StartEngine, agent: Connection, commands: Iterator[Message]
     agent.send(raylet.access)
     if not start.head:
         threading.Thread(target=fail_unfit, args=(raylet.node.get_gcs_client(),), daemon=True).start()
+        if start.plan.most > start.plan.replicas:
+            arguments = raylet.node.get_gcs_client(), Backlog(start, agent)
+            threading.Thread(target=report_backlog, args=arguments, daemon=True).start()
         # Our raylet stays until its clients have left, since Ray ends a driver whose raylet is gone.
         ended = failures.ended(raylet.outlast_head(), f"on {start.place.node}")
         agent.send(PoolClosed(Failure("unavailable", f"lost Ray's head, which {ended.message}")))

@@ -101,10 +101,11 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     env |= addresses.read(scratch).added_to(env)
     os.environ["PATH"] = env.get("PATH", os.defpath)  # where posix_spawnp looks
     kills = oom.kills()
-    if flags.ATTEMPT in env and flags.is_up(scratch, flags.PULSES):
+    attempt, lease = env.get(flags.ATTEMPT, "").partition(" ")[0], env.pop(flags.LEASE, "")
+    if attempt and flags.is_up(scratch, flags.PULSES):
         from rhapsody.wire import pulses
 
-        pulses.announce(scratch, f"{env[flags.ATTEMPT].split()[0]}.{rank}")
+        pulses.announce(scratch, f"{attempt}.{rank}")
     signum, _, timeout = env.pop(STOP_ORDER, "0").partition(" ")
     # Slurm's warning goes to every process of a step, and must not kill a program that is stopped in another way.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN if timeout and int(signum) != signal.SIGUSR1 else signal.SIG_DFL)
@@ -119,13 +120,15 @@ def supervise(argv: list[str], rank: int, rows: list[Row], scratch: str) -> "NoR
     except OSError as error:
         _fail(rank, node, f"could not start: {error}", 127)
     others = {row[0] for row in rows} - {node}
-    if code := _wait(program, scratch, int(signum), time.monotonic() + float(timeout or "inf"), others):
+    if lease:
+        flags.put(scratch, flags.rank_flag(lease, program))
+    if code := _wait(program, scratch, attempt, int(signum), time.monotonic() + float(timeout or "inf"), others):
         why = oom.EXPLANATION if oom.explains(code, kills, scratch) else ""
         _fail(rank, node, f"ended with {code}{why}", code if code > 0 else 128 - code)
     os._exit(0)
 
 
-def _wait(program: int, scratch: str, stop_signal: int, deadline: float, other_nodes: set[str]) -> int:
+def _wait(program: int, scratch: str, attempt: str, stop_signal: int, deadline: float, other_nodes: set[str]) -> int:
     while not (ended := os.waitpid(program, os.WNOHANG))[0]:
         if stop_signal or other_nodes:
             got = signal.sigtimedwait(_AWAITED, _LOOK_SECONDS if stop_signal else _LOSS_SECONDS)
@@ -138,7 +141,9 @@ def _wait(program: int, scratch: str, stop_signal: int, deadline: float, other_n
             shared_memory.note(scratch, program)
         elif got and got.si_signo == signal.SIGUSR1:
             flags.put(scratch, flags.SIGNALLED + "SIGUSR1")
-        if stop_signal and (flags.is_up(scratch, flags.STOPPING) or time.monotonic() > deadline):
+        if stop_signal and (
+            flags.must_stop(scratch, attempt) or time.monotonic() > deadline + flags.paused_seconds(scratch, attempt)
+        ):
             from rhapsody.node.programs import signal_programs
 
             signal_programs(os.getpid(), stop_signal)

@@ -64,7 +64,7 @@ def test_each_task_gets_its_own_time_to_stop_cut_to_what_is_left_and_none_fails(
     queued = run.submit()
     run.settle()
     run.handle(Stop("the run got SIGTERM", patience=3, seconds=18))
-    run.handle(Heeding([heeding]))
+    run.handle(Heeding([(heeding, 1)]))
     assert after(run, 2) == {plain, heeding, brief, slow}
     assert after(run, 2) == {heeding, brief, slow}
     assert after(run, 7) == {heeding, slow}

@@ -11,8 +11,8 @@ from rhapsody.controller.checkpoints.levels import Levels
 from rhapsody.controller.checkpoints.restoring import Restoring, StepLost
 from rhapsody.controller.checkpoints.room import Room
 from rhapsody.controller.checkpoints.saving import Saving
+from rhapsody.core.leases import Lease
 from rhapsody.errors import RhapsodyError, SpecError
-from rhapsody.messages.allocation import Grant
 from rhapsody.messages.checkpoints import AwaitDurable, PartSaved, RankQuestion, ReserveBuffer
 from rhapsody.messages.control import Reply
 from rhapsody.messages.values import Failure
@@ -38,6 +38,15 @@ class _Attempt:
     latest: dict[int, _Asked] = field(default_factory=dict)
     unanswered: dict[int, _Asked] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, number: int, lease: Lease, levels: Levels, others: Callable[[], Iterable[Levels]]) -> "_Attempt":
+        def clock() -> float:
+            """It stands still while the ranks are paused."""
+            return lease.worked(time.monotonic())
+
+        room, saving = Room(levels, lease.grant, others, clock), Saving(levels, lease.grant, number, clock)
+        return cls(number, room, saving, Restoring(levels, lease.grant, number))
+
 
 class Account:
     def __init__(self, levels: Levels, opened: "asyncio.Task[str]", others: Callable[[], Iterable[Levels]]) -> None:
@@ -47,12 +56,10 @@ class Account:
         self.has_restored = self.has_said_why = False
         self._attempt: _Attempt | None = None
 
-    def on_question(self, question: RankQuestion, grant: Grant, on_answer: OnAnswer) -> None:
+    def on_question(self, question: RankQuestion, lease: Lease, on_answer: OnAnswer) -> None:
         if self._attempt is None or self._attempt.number != question.attempt:
             self.end_attempt()
-            levels, number = self.levels, question.attempt
-            parts = Room(levels, grant, self._others), Saving(levels, grant, number), Restoring(levels, grant, number)
-            self._attempt = _Attempt(number, *parts)
+            self._attempt = _Attempt.of(question.attempt, lease, self.levels, self._others)
         attempt = self._attempt
         if last := attempt.latest.get(question.rank):
             if last.question.process != question.process:

@@ -64,7 +64,7 @@ class Desk:
         task = self._core.tasks.unfinished.get(question.task)
         lease = self._core.leases.of_attempt(task, question.attempt)
         if task and lease and lease.grant[question.rank].node in self._nodes.limits:
-            (self._accounts.get(question.task) or self._open(task)).on_question(question, lease.grant, on_answer)
+            (self._accounts.get(question.task) or self._open(task)).on_question(question, lease, on_answer)
         else:
             cause = f"attempt {question.attempt} of task {question.task} is over, so it has no checkpoint"
             on_answer(Reply(question.ticket, failure=Failure("raised", cause)))
@@ -92,7 +92,10 @@ class Desk:
     def on_tick(self) -> None:
         now, waits = time.monotonic(), CheckpointWaits([], {})
         for task, account in self._accounts.items():
-            if (held := now - (account.held_since() or now)) < _MOMENT:
+            state = self._core.tasks.unfinished.get(task)
+            if (state and state.lease in self._core.leases.paused) or (
+                held := now - (account.held_since() or now)
+            ) < _MOMENT:
                 account.has_said_why = False
                 continue
             if what := account.awaited_peers():

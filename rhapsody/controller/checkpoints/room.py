@@ -1,6 +1,5 @@
 """Finds a buffer for a rank's next save: a free one, a new one, or one that a step can do without."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -18,14 +17,16 @@ PEERS_SECONDS = 600.0
 class Room:
     """For one attempt. `others` gives the levels of all tasks, which share the nodes' memory."""
 
-    def __init__(self, levels: Levels, grant: Grant, others: Callable[[], Iterable[Levels]]) -> None:
-        self._levels, self._others = levels, others
+    def __init__(
+        self, levels: Levels, grant: Grant, others: Callable[[], Iterable[Levels]], clock: Callable[[], float]
+    ) -> None:
+        self._levels, self._others, self._clock = levels, others, clock
         self._nodes = [slot.node for slot in grant]
         self._ranks_on = Counter(self._nodes)
 
     async def reserve(self, question: ReserveBuffer) -> Buffers:
         levels, rank, size, node = self._levels, question.rank, question.size, self._nodes[question.rank]
-        nodes, pool, deadline = levels.nodes, levels.pool, time.monotonic() + PEERS_SECONDS
+        nodes, pool, deadline = levels.nodes, levels.pool, self._clock() + PEERS_SECONDS
         if unused := pool.filling.pop(rank, None):
             (pool.drop if question.is_tight else pool.take_back)(unused)
         ceiling = nodes.used[node] if question.is_tight else None
@@ -38,7 +39,7 @@ class Room:
                 levels.advance()
                 continue
             is_moving = any(other.is_flushing or other.is_copying for other in self._others())
-            if not (could_fit and (is_moving or (time.monotonic() < deadline and self._others_will_finish(rank)))):
+            if not (could_fit and (is_moving or (self._clock() < deadline and self._others_will_finish(rank)))):
                 raise RhapsodyError(self._shortage(node, size, question.is_tight))
             levels.short_of_room.add(rank)
             try:

@@ -1,6 +1,6 @@
 """What the ranks of one task have saved, and their waits for it."""
 
-import time
+from collections.abc import Callable
 
 from msgspec import msgpack
 
@@ -19,7 +19,8 @@ _RULE = "a step counts once every rank has saved it"
 class Saving:
     """For one attempt."""
 
-    def __init__(self, levels: Levels, grant: Grant, attempt: int) -> None:
+    def __init__(self, levels: Levels, grant: Grant, attempt: int, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self.awaited: dict[int, Key] = {}
         """The ranks that wait for their peers' parts, and of which step."""
         self._levels, self._grant, self._attempt = levels, grant, attempt
@@ -60,10 +61,10 @@ class Saving:
         series = self._levels.series
         if (key := series.latest.get(rank)) is None:
             return
-        self.awaited[rank], deadline = key, time.monotonic() + PEERS_SECONDS
+        self.awaited[rank], deadline = key, self._clock() + PEERS_SECONDS
         try:
             while key in series.pending:
-                if time.monotonic() > deadline:
+                if self._clock() > deadline:
                     raise RhapsodyError(f"{self.missing(key)} did not save step {key[1]} within {PEERS_SECONDS:g} s")
                 await self._levels.nodes.change()
         finally:

@@ -35,9 +35,11 @@ class Intake:
         self.judge = Judge(earlier, recorder, self.services, place)
         self.answers = Answers(earlier, recorder, self.services, place)
         self._earlier, self._recorder = earlier, recorder
+        self._group = 0
 
     def take(self, submits: list[Submit]) -> list[Replays]:
         """Several are a group, which replays all or none. Each is left with the submissions that must run."""
+        self._group = submits[0].submissions[0].task if len(submits) > 1 else 0
         for submit in submits:
             self.dossiers.submitted(submit)
         if not self.resumes:
@@ -123,4 +125,4 @@ class Intake:
                 self.judge.set_basis(template, given, given.lineage)
             if paths := writes(template, given):
                 written[given.task] = paths
-        self._recorder.submitted(submit, written, reasons)
+        self._recorder.submitted(submit, written, reasons, self._group)

@@ -1,0 +1,1 @@
+"""The account of watts and joules, and the budget."""

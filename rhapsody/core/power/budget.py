@@ -1,0 +1,198 @@
+"""Holds the draw to the budget: what is paused, what shrinks, and when it goes on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+
+from rhapsody.core.extras import Extras
+from rhapsody.core.leases import Lease, Leases
+from rhapsody.core.power.account import PowerAccount
+from rhapsody.core.power.allowance import ROUNDING, Allowance
+from rhapsody.core.power.metering import Metering
+from rhapsody.core.preemption import Preemption
+from rhapsody.core.scheduler import Scheduler
+from rhapsody.core.services import Replica
+from rhapsody.core.states import TaskState
+from rhapsody.core.tasks import Tasks
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Notice
+from rhapsody.messages.plugins import PowerPolicy
+from rhapsody.specs.units import count, format_watts
+
+_LEAST_PAUSE_SECONDS = 1.0
+"""By then the sensors have shown what it saved."""
+_LEAST_WATTS = 0.5
+"""To pause a task that draws less would gain nothing."""
+_NEXT_TO_NOTHING = 0.1
+_FOR_POWER = "to go on with fewer ranks, since the power budget has no room for all"
+_MOST_NOTICES = 20
+
+
+@dataclass(slots=True, eq=False)
+class _Consumer:
+    priority: int
+    watts: float
+    began: float
+    leases: list[Lease]
+    replica: Replica | None = None
+
+    @property
+    def is_replica(self) -> bool:
+        return self.replica is not None
+
+
+class Budget:
+    def __init__(
+        self,
+        policy: PowerPolicy,
+        account: PowerAccount,
+        metering: Metering,
+        tasks: Tasks,
+        leases: Leases,
+        scheduler: Scheduler,
+        extras: Extras,
+        preemption: Preemption,
+        now: float,
+    ) -> None:
+        self.allowance = scheduler.allowance = extras.allowance = Allowance(policy, account, metering, leases, now)
+        self.holds_back = False
+        """Some task waits for power."""
+        self._policy, self._account, self._metering = policy, account, metering
+        self._tasks, self._leases, self._scheduler = tasks, leases, scheduler
+        self._extras, self._preemption = extras, preemption
+        self._calm_until = now
+        self._noticed: set[tuple[str, float]] = set()
+
+    def decide(self, now: float, has_ticked: bool, is_stopping: bool) -> Iterator[Message]:
+        """Before anything starts."""
+        allowance = self.allowance
+        if allowance.update(now):
+            allowance.turns.end()
+        if has_ticked:
+            yield from self._watch_for_starving(now)
+        if is_stopping:
+            for lease in list(filter(self._preemption.can_save, self._leases.paused.values())):
+                yield from self._leases.resume(lease, now)
+        if now >= self._calm_until and (excess := self._excess()) > 0:
+            yield from self._shed(self._consumers(is_stopping), excess, now)
+        if is_stopping:
+            return
+        short = self._scheduler.short_of_power
+        if short and short.tasks and short.priority > allowance.barrier and has_ticked:
+            yield from self._displace(short.priority, allowance.need(short.first), now)
+        allowance.barrier = -inf
+        if self._leases.paused:
+            yield from self._resume(short.priority if short and short.tasks else -inf, now)
+
+    def why_paused(self, lease: Lease) -> str:
+        return self.allowance.explain(self._paused_as(lease).watts)
+
+    def summary(self) -> str:
+        budget = f"the power budget of {format_watts(self.allowance.limit)}"
+        if self._leases.paused:
+            return f"{count(len(self._leases.paused), 'task')} paused for {budget}"
+        return f"tasks wait for {budget}" if self.holds_back and self._tasks.ready.lanes else ""
+
+    def _excess(self) -> float:
+        """A task that is saving, in order to shrink, is no reason to pause others."""
+        excess = self._account.drawn + self.allowance.margin / 2 - self.allowance.limit - ROUNDING
+        for lease in self._leases.asked.values() if excess > 0 else ():
+            if lease.holder and lease.asked and lease.asked.purpose == _FOR_POWER:
+                excess -= lease.holder.watts
+        return excess
+
+    def _consumers(self, is_stopping: bool = False, with_promises: bool = False) -> list[_Consumer]:
+        found: dict[object, _Consumer] = {}
+        spared = set(self.allowance.turns.running)
+        for lease in self._leases.by_id.values():
+            holder, task = lease.holder, lease.running
+            if holder is None or not holder.is_at_work or lease.asked or lease in spared:
+                continue
+            if not (is_stopping and self._preemption.can_save(lease)):
+                consumer = found.setdefault(task.group or lease, _Consumer(task.priority, 0.0, lease.since, []))
+                consumer.watts += holder.committed if with_promises else holder.watts
+                consumer.leases.append(lease)
+        for replica, holder in self._metering.replicas.values():
+            if replica.extra and not replica.stopping:
+                found[replica.id] = _Consumer(holder.priority, holder.watts, replica.began, [], replica)
+        return [consumer for consumer in found.values() if consumer.watts >= _LEAST_WATTS]
+
+    def _shed(self, consumers: list[_Consumer], watts: float, now: float) -> Iterator[Message]:
+        if not consumers:
+            self._calm_until = now + _LEAST_PAUSE_SECONDS / 10
+        for consumer in self._policy.shed(consumers, watts):
+            assert isinstance(consumer, _Consumer)
+            if consumer.replica:
+                self._calm_until = now + _LEAST_PAUSE_SECONDS
+                yield from self._extras.send_away(consumer.replica, now)
+            for lease in consumer.leases:
+                yield from self._leases.pause(lease, now)
+
+    def _displace(self, priority: int, need: float, now: float) -> Iterator[Message]:
+        """Pauses tasks of lower priority, if that makes room."""
+        lacking = need - self.allowance.headroom
+        if lacking > 0 and self.allowance.has_lower_at_work(priority):
+            consumers = self._consumers(with_promises=True)
+            lower = [consumer for consumer in consumers if consumer.priority < priority and consumer.leases]
+            if sum(consumer.watts for consumer in lower) >= lacking:
+                yield from self._shed(lower, lacking, now)
+
+    def _paused(self) -> list[_Consumer]:
+        each = {lease.running.group or lease: lease for lease in self._leases.paused.values()}
+        return sorted(map(self._paused_as, each.values()), key=lambda paused: (-paused.priority, paused.began))
+
+    def _paused_as(self, lease: Lease) -> _Consumer:
+        task, paused = lease.running, self._leases.paused
+        leases = [paused[member.lease] for member in task.companions if member.lease in paused]
+        return _Consumer(task.priority, sum(each.holder.watts for each in leases if each.holder), lease.since, leases)
+
+    def _resume(self, waiting: float, now: float) -> Iterator[Message]:
+        """In order, and behind a ready task whose priority, `waiting`, is higher."""
+        allowance = self.allowance
+        for paused in self._paused():
+            seconds = now - (paused.leases[0].paused_since or 0.0)
+            is_due = seconds >= _LEAST_PAUSE_SECONDS and paused.priority >= waiting
+            if is_due and not allowance.is_too_much(paused.watts):
+                yield from self._displace(paused.priority, paused.watts, now)
+            if is_due and (paused.watts <= allowance.headroom or allowance.has_its_turn(paused.watts)):
+                allowance.on_admitted(paused.leases)
+                for lease in paused.leases:
+                    yield from self._leases.resume(lease, now)
+            elif is_due and self._should_shrink(paused, seconds):
+                yield from self._preemption.ask(paused.leases[0], _FOR_POWER, now)
+                return
+            elif not allowance.is_too_much(paused.watts):
+                allowance.barrier = paused.priority
+                return
+
+    def _should_shrink(self, paused: _Consumer, seconds: float) -> bool:
+        """Once the pause has cost as much as a restart would, unless the schedule is about to end it."""
+        lease, allowance = paused.leases[0], self.allowance
+        task = lease.running
+        if task.group or len(lease.grant) <= (task.template.shape.ranks or 1) or not self._preemption.can_yield(lease):
+            return False
+        cost, need = self._preemption.cost(task), allowance.need(task)
+        if seconds < cost or (allowance.rises_in(paused.watts) or inf) < 2 * cost:
+            return False
+        return need <= allowance.headroom and allowance.spare_ranks(task) < len(lease.grant)
+
+    def _watch_for_starving(self, now: float) -> Iterator[Message]:
+        allowance, drawn = self.allowance, self._account.drawn
+        waiting = [(paused.leases[0].running, paused.watts) for paused in self._paused()]
+        waiting += [(lane.first, allowance.need(lane.first)) for lane in self._scheduler.held_for_power()]
+        self.holds_back = bool(waiting)
+        for task, watts in waiting:
+            if allowance.is_too_much(watts):
+                yield from self._notice(task, watts)
+        little = max(_NEXT_TO_NOTHING * (allowance.limit - allowance.floor), allowance.margin, 4 * _LEAST_WATTS)
+        is_hopeless = any(allowance.rises_in(watts) is None for _, watts in waiting)
+        if is_hopeless:
+            drawn -= sum(holder.watts for replica, holder in self._metering.replicas.values() if replica.extra)
+        is_starving = is_hopeless and drawn - allowance.floor <= little
+        allowance.turns.on_tick(is_starving, allowance.limit - self._account.drawn, now)
+
+    def _notice(self, task: TaskState, watts: float) -> Iterator[Notice]:
+        key = "" if self.allowance.floor > self.allowance.limit else task.template.name, self.allowance.limit
+        if key not in self._noticed and len(self._noticed) < _MOST_NOTICES:
+            self._noticed.add(key)
+            yield Notice(f"{task.label} waits for power: {self.allowance.explain(watts)}")

@@ -1,0 +1,111 @@
+"""One sensor's watts, shared out among those who hold what it measures.
+
+Each keeps what it was last found to draw. What a reading shows beyond that, or short of it, goes mostly to those who
+have just started or stopped.
+"""
+
+from dataclasses import dataclass
+from math import inf
+
+from rhapsody.core.power.draws import Learned
+from rhapsody.messages.power import Sensor
+
+_SETTLING_SECONDS = 1.0
+_UNSETTLED_WEIGHT = 10
+_GAIN, _UNSETTLED_GAIN, _NOISE_GAIN = 0.5, 0.8, 0.1
+_TELLING_ACTIVITY = 0.5
+"""Holders that were at work for less of a reading's time explain only a part of it."""
+_TELLING_SECONDS = 0.25
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """What one holder has under one meter."""
+
+    meter: "Meter"
+    cores: int
+    gpus: float
+    learned: Learned
+    start: float
+    """Of its latest spell of work."""
+    banked: float
+    end: float = inf
+    watts: float = 0.0
+    committed: float = 0.0
+    """Its watts, or what it is expected to rise to."""
+    promised: float | None = None
+    """What it drew before it was paused."""
+    joules: float = 0.0
+    idle_joules: float = 0.0
+    has_taught: bool = False
+    has_left: bool = False
+
+    @property
+    def units(self) -> float:
+        return self.gpus or self.cores or 1
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.end == inf
+
+    def bank(self, now: float) -> None:
+        seconds, self.banked = now - self.banked, now
+        self.joules += seconds * self.watts * self.is_at_work
+        self.idle_joules += seconds * self.meter.idle * self.meter.share_of(self)
+
+
+class Meter:
+    def __init__(self, node: str, sensor: Sensor, cores: int, now: float) -> None:
+        self.node, self.sensor, self.cores = node, sensor, cores if sensor.has_cores else 0
+        self.idle = self.reading = sensor.watts
+        self.trouble = sensor.trouble
+        self.variance = 0.0
+        """Of the readings, while nothing starts or stops."""
+        self.parts: dict[Part, None] = {}
+        self.read_at = now
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.sensor.kind) and not self.trouble
+
+    def share_of(self, part: Part) -> float:
+        cores, gpus = self.cores, len(self.sensor.gpus)
+        return ((cores and part.cores / cores) + (gpus and part.gpus / gpus)) / (bool(cores) + bool(gpus) or 1)
+
+    def read(self, watts: float, now: float) -> None:
+        seconds = now - self.read_at
+        span = self.sensor.window or seconds or _TELLING_SECONDS
+        activity = {
+            part: worked / span
+            for part in self.parts
+            if (worked := min(part.end, now) - max(part.start, now - span)) > 0
+        }
+        surprise = watts - self.idle - sum(part.watts * share for part, share in activity.items())
+        unsettled = {part for part in activity if not part.is_at_work or part.start > now - span - _SETTLING_SECONDS}
+        if not unsettled:
+            self.variance += _NOISE_GAIN * (surprise * surprise - self.variance)
+        if not activity or watts < self.idle:
+            self.idle += _GAIN * (watts - self.idle)
+        weights = {
+            part: share * part.units * (_UNSETTLED_WEIGHT if part in unsettled else 1)
+            for part, share in activity.items()
+            if surprise > 0 or part.watts
+        }
+        per_weight = weights and surprise * min(1, sum(activity.values()) / _TELLING_ACTIVITY) / sum(weights.values())
+        for part, share in activity.items():
+            more = max((per_weight or 0.0) * weights.get(part, 0.0), -part.watts * share)
+            part.joules = max(0.0, part.joules + more * seconds)
+            if part.is_at_work:
+                part.watts += more * (_UNSETTLED_GAIN if part in unsettled else _GAIN)
+            if part not in unsettled:
+                part.has_taught = True
+                part.learned.observe(part.watts / part.units, 1.0, now)
+            elif part.has_left and not part.has_taught:
+                part.has_taught, weight = True, min(1.0, (part.end - part.start) / _TELLING_SECONDS)
+                part.learned.observe((part.watts + more / share) / part.units, weight, now)
+        self.reading = watts
+
+    def forget_those_gone(self, now: float) -> None:
+        self.read_at = now
+        for part in [part for part in self.parts if part.has_left and part.end <= now - self.sensor.window]:
+            del self.parts[part]

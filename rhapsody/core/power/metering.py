@@ -1,0 +1,100 @@
+"""Keeps the power account in step with leases and replicas. A run without sensors or ratings has none."""
+
+from collections.abc import Iterable, Mapping
+
+from rhapsody.core.children import Children
+from rhapsody.core.leases import Leases
+from rhapsody.core.ledger import Ledger
+from rhapsody.core.power.account import Holder, PowerAccount
+from rhapsody.core.power.draws import Draw
+from rhapsody.core.services import Replica, ServiceState
+from rhapsody.core.supervisor import Supervisor
+from rhapsody.errors import SpecError
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Notice
+from rhapsody.messages.plugins import PowerPolicy
+from rhapsody.messages.power import PowerStatus, Rating, Reading, Sensor
+from rhapsody.specs.units import format_watts
+
+_GIVE_RATINGS = (
+    "To go by estimates, give node_watts, core_watts and gpu_watts to PowerBudget, or in the site's profile. "
+    "0 leaves that part out"
+)
+
+
+class Metering:
+    def __init__(self, ledger: Ledger, leases: Leases, supervisor: Supervisor, children: Children) -> None:
+        self.replicas: dict[int, tuple[Replica, Holder]] = {}
+        self._ledger, self._leases, self._supervisor, self._children = ledger, leases, supervisor, children
+        self._sensors: Mapping[str, list[Sensor]] = {}
+        self._resting: set[int] = set()
+        self._has_had_a_budget = False
+
+    def begin(self, sensors: Mapping[str, list[Sensor]], rating: Rating, now: float) -> None:
+        self._sensors = sensors
+        if rating != Rating() or any(sensor.kind for found in sensors.values() for sensor in found):
+            self._adopt(PowerAccount(self._ledger, sensors, now), rating, now)
+
+    def for_budget(self, policy: PowerPolicy, now: float) -> tuple[PowerAccount, list[Message]]:
+        """Refuses a budget that cannot be watched, or never be met. Ratings that it does not give stay."""
+        account = self._leases.power or PowerAccount(self._ledger, self._sensors, now)
+        before, rating = account.rating, policy.rating.over(account.rating)
+        if rating == Rating() and (gap := account.unmeasured()):
+            raise SpecError(f"PowerBudget: {gap}. {_GIVE_RATINGS}")
+        account.rate(rating, now)
+        idle, most = account.idle, max(watts for _, watts in policy.steps)
+        if most < idle and not self._has_had_a_budget:
+            account.rate(before, now)
+            raise SpecError(
+                f"PowerBudget: {format_watts(most)} is under the {format_watts(idle)} that the allocation draws "
+                "when it is idle, so no task could ever run. Raise the budget, or ask for fewer nodes"
+            )
+        self._adopt(account, rating, now)
+        gap = "" if self._has_had_a_budget else account.uncounted()
+        self._has_had_a_budget = True
+        return account, [Notice(f"{gap}. They have no rating either, so the budget leaves them out")] if gap else []
+
+    def _adopt(self, account: PowerAccount, rating: Rating, now: float) -> None:
+        account.rate(rating, now)
+        if self._leases.power is None:
+            self._leases.power = account
+            for lease in self._leases.by_id.values():
+                self._leases.meter(lease, now)
+
+    def on_reading(self, event: Reading, now: float) -> Iterable[Message]:
+        return self._leases.power.on_reading(event, now) if self._leases.power else ()
+
+    def draw_of(self, service: ServiceState) -> Draw:
+        return self._leases.habits.of(f"service\0{service.plan.name}").draw
+
+    def catch_up(self, now: float) -> None:
+        """With the replicas that have come or gone, and with the parents that have lent all their cores."""
+        account, replicas = self._leases.power, self._supervisor.replicas
+        assert account
+        if replicas.keys() != self.replicas.keys():
+            self._charge_replicas(account, now)
+            for id_ in sorted(self.replicas.keys() - replicas.keys()):
+                account.close(self.replicas.pop(id_)[1], now)
+            for id_ in sorted(replicas.keys() - self.replicas.keys()):
+                replica, service = replicas[id_], replicas[id_].service
+                holder = account.open(self.draw_of(service), service.plan.priority, replica.shape, replica.grant, now)
+                self.replicas[id_] = replica, holder
+        if self._children.lenders or self._resting:
+            lenders = self._children.lenders.values()
+            resting = {parent.lease.id for parent in lenders if len(parent.lent) == len(parent.lease.grant)}
+            for lease in filter(None, map(self._leases.by_id.get, sorted(resting | self._resting))):
+                if lease.holder:
+                    account.set_at_work(lease.holder, not (lease.id in resting or lease.is_paused), now)
+            self._resting = resting
+
+    def status(self, budget: float | None, now: float) -> PowerStatus | None:
+        if (account := self._leases.power) is None:
+            return None
+        self._charge_replicas(account, now)
+        status = account.status(now)
+        status.budget, status.paused = budget, len(self._leases.paused)
+        return status
+
+    def _charge_replicas(self, account: PowerAccount, now: float) -> None:
+        for replica, holder in self.replicas.values():
+            account.joules_by_service[replica.service.plan.name] += holder.take_joules(now)[0]

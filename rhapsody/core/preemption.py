@@ -1,0 +1,266 @@
+"""Tasks that can stop and go on: when they give way to higher priorities, and when elastic ones grow."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rhapsody.core.children import Children
+from rhapsody.core.extras import Extras
+from rhapsody.core.leases import Asked, Lease, Leases
+from rhapsody.core.ledger import Demand, Ledger
+from rhapsody.core.queues import Lane
+from rhapsody.core.scheduler import Scheduler
+from rhapsody.core.states import TaskState
+from rhapsody.core.supervisor import Supervisor
+from rhapsody.core.tasks import Tasks
+from rhapsody.core.walltime import HEEDING_SECONDS
+from rhapsody.messages.allocation import Grant, Shape
+from rhapsody.messages.base import Message
+from rhapsody.messages.control import Heeding
+from rhapsody.messages.tasks import Kill
+
+MOST_STOPS, MOST_BAD_STOPS = 100, 3
+"""After so many, a task is left alone. A bad one ended in an error or a kill, and may have saved nothing."""
+_LEAST_COST_SECONDS = 1.0
+_PROGRAM_START_SECONDS = 5.0
+"""Nothing tells when a program has read its restart file."""
+_MOST_TASKS_WEIGHED = 64
+_LOOK_SECONDS_PER_LEASE = 0.0002
+
+Victim = tuple[Lease, ...]
+"""Tasks that run together give way together."""
+
+
+class _Rival(NamedTuple):
+    key: Hashable
+    label: str
+    demand: Demand
+    priority: float
+    many: int
+
+
+class Preemption:
+    def __init__(
+        self,
+        ledger: Ledger,
+        tasks: Tasks,
+        leases: Leases,
+        scheduler: Scheduler,
+        supervisor: Supervisor,
+        extras: Extras,
+        children: Children,
+    ) -> None:
+        self.claims: list[tuple[Shape, Grant, list[Lease]]] = []
+        """What rivals are to get once all of these leases have ended. The first to stop must not take it back."""
+        self._ledger, self._tasks, self._leases, self._scheduler = ledger, tasks, leases, scheduler
+        self._supervisor, self._extras, self._children = supervisor, extras, children
+        self._waiting_since: dict[Hashable, float] = {}
+        self._roomy_since: dict[int, float] = {}
+        self._next_look = 0.0
+
+    def on_heeding(self, event: Heeding, now: float) -> tuple[()]:
+        for task_id, attempt in event.attempts:
+            task = self._tasks.unfinished.get(task_id)
+            if task and task.heeded != attempt and (lease := self._leases.of_attempt(task, attempt)):
+                task.heeded, task.start_seconds = attempt, lease.worked(now)
+                self._leases.savers[lease.id] = lease
+        return ()
+
+    def can_save(self, lease: Lease) -> bool:
+        task = lease.running
+        return task.heeded == task.attempts or bool(task.template.restart and task.template.restart.can_be_told)
+
+    def can_yield(self, lease: Lease) -> bool:
+        """Not a parent, whose children would be cancelled, nor a task that could never start again."""
+        task = lease.running
+        if lease.asked or lease.replica or len(lease.tasks) > 1 or task.submission.task in self._children.parents:
+            return False
+        has_stops_left = task.stops < MOST_STOPS and task.bad_stops < MOST_BAD_STOPS
+        return has_stops_left and self.can_save(lease) and bool(self._scheduler.capacity.place(*task.demand))
+
+    def cost(self, task: TaskState) -> float:
+        """The seconds that it has taken to stop, and to come up."""
+        start = task.start_seconds if task.heeded else _PROGRAM_START_SECONDS
+        return max(start + task.stop_seconds, _LEAST_COST_SECONDS)
+
+    def ask(self, lease: Lease, purpose: str, now: float, is_urgent: bool = True) -> Iterator[Message]:
+        """A function that is only asked to grow gets all the time that it wants."""
+        task = lease.running
+        grace = plan.grace if (plan := task.template.restart) and plan.can_be_told else None
+        deadline = now + (grace if grace is not None else HEEDING_SECONDS if is_urgent else inf)
+        yield from self._leases.resume(lease, now)
+        yield from self._leases.recall(lease)
+        lease.asked = Asked(task.submission.task, purpose, now, deadline)
+        self._leases.asked[lease.id] = lease
+        yield from self._leases.steer(lease, "stop")
+
+    def claim_places(self) -> None:
+        self.claims = [claim for claim in self.claims if any(lease.tasks for lease in claim[2])]
+        for shape, grant, _ in self.claims:
+            for slot in grant:
+                if slot.node in self._ledger.accounts:
+                    self._ledger.claim(shape, slot)
+
+    def on_tick(self, now: float) -> Iterator[Message]:
+        """After a decision, so that what is free is of no use to those that wait."""
+        for lease in self._leases.asked.values():
+            if lease.asked and now >= lease.asked.deadline and not lease.asked.is_killed:
+                lease.asked.is_killed = True
+                yield Kill(lease.node, lease.id, lease.asked.task)
+        if not self._leases.savers:
+            self._waiting_since, self._roomy_since = {}, {}
+        elif now >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS_PER_LEASE * len(self._leases.by_id)
+            yield from self._make_way(now)
+            yield from self._grow(now)
+
+    def _make_way(self, now: float) -> Iterator[Message]:
+        """What the victims would give up is tried out in the ledger."""
+        victims = self._victims(now)
+        asked = list(self._leases.asked.values())
+        lowest = min((lease.running.priority for lease in (*asked, *(victim[0] for victim in victims))), default=inf)
+        cost = min((self.cost(victim[0].running) for victim in victims), default=_LEAST_COST_SECONDS)
+        rivals = [rival for rival in self._rivals(cost, now) if rival.priority > lowest]
+        self._waiting_since = {rival.key: self._waiting_since.get(rival.key, now) for rival in rivals}
+        self.claims = []
+        if not rivals:
+            return
+        ledger = self._ledger
+        ledger.drop_claims()
+        leaving = list(asked)
+        if now - min(self._waiting_since.values()) < 2 * cost:  # until then, what should end first is worth the wait
+            leases = self._leases.by_id.values()
+            leaving += (lease for lease in leases if not lease.asked and lease.expected_end(now) <= now + cost)
+            victims = [victim for victim in victims if all(lease.expected_end(now) > now + cost for lease in victim)]
+        replicas = [
+            (replica.shape, replica.grant) for replica in self._supervisor.replicas.values() if replica.stopping
+        ]
+        freed = [*replicas, *_holdings(leaving)]
+        self._release(freed)
+        granted: list[tuple[Shape, Grant]] = []
+        chosen: list[tuple[Lease, str]] = []
+        for rival in rivals:
+            for _ in range(min(rival.many, _MOST_TASKS_WEIGHED)):
+                lower = [victim for victim in victims if victim[0].running.priority < rival.priority]
+                for victim in self._release_enough(rival.demand, lower):
+                    victims.remove(victim)
+                    freed += _holdings(victim)
+                    chosen += ((lease, f"for {rival.label}") for lease in victim)
+                if not (placements := ledger.place_all(rival.demand, borrow=True)):
+                    break
+                granted += zip(rival.demand, ledger.grant_all(rival.demand, placements, borrow=True), strict=True)
+        self._release(granted)
+        for shape, grant in freed:
+            ledger.take(shape, grant)
+        for lease, purpose in chosen:
+            yield from self.ask(lease, purpose, now)
+        self._note_claims(granted, now)
+
+    def _note_claims(self, granted: list[tuple[Shape, Grant]], now: float) -> None:
+        for shape, grant in granted:
+            there = (lease for node in {slot.node for slot in grant} for lease in self._leases.by_node[node].values())
+            if awaited := [lease for lease in there if lease.asked]:
+                self.claims.append((shape, grant, awaited))
+            for lease in awaited:
+                if lease.asked and lease.asked.deadline == inf:
+                    lease.asked.deadline = now + HEEDING_SECONDS
+
+    def _victims(self, now: float) -> list[Victim]:
+        """The lowest priority first, then those that can go on with fewer ranks, then the youngest."""
+        found: list[Victim] = []
+        for lease in self._leases.savers.values():
+            task = lease.running
+            if task is task.companions[0] and all(member.lease for member in task.companions):
+                victim = tuple(self._leases.by_id[member.lease] for member in task.companions)
+                # A program needs a moment to set its handler.
+                if all(map(self.can_yield, victim)) and (task.heeded or now - lease.since >= _LEAST_COST_SECONDS):
+                    found.append(victim)
+
+        def order(victim: Victim) -> tuple[float, ...]:
+            task = victim[0].running
+            return task.priority, len(victim[0].grant) <= (task.template.shape.ranks or 1), -victim[0].since
+
+        return sorted(found, key=order)
+
+    def _rivals(self, cost: float, now: float) -> list[_Rival]:
+        services = [(service, inf, 1) for service, _ in self._supervisor.missing]
+        services += [(service, service.plan.priority, service.lacking) for service in self._extras.unopposed(now)]
+        rivals = [
+            _Rival(service.generation, f"service {service.plan.name!r}", (service.plan.shape,), priority, many)
+            for service, priority, many in services
+        ]
+        lanes = [lane for lane in self._scheduler.ready() if isinstance(lane, Lane)]
+        running = Counter(lease.habit for lease in self._leases.by_id.values()) if lanes else Counter()
+        for lane in sorted(lanes, key=lambda lane: lane.order or ()):
+            habit = self._leases.habits.of(lane.name)
+            will_be_done_first = habit.pace is not None and len(lane.tasks) * habit.pace < cost * running[habit]
+            if not will_be_done_first and self._leases.steps.allow(lane.shapes):
+                rivals.append(_Rival(lane.key, lane.first.label, lane.shapes, lane.priority, len(lane.tasks)))
+        return sorted(rivals, key=lambda rival: -rival.priority)
+
+    def _release_enough(self, demand: Demand, victims: list[Victim]) -> list[Victim]:
+        """As few as make room for the demand, from the front of the list. None if all would not."""
+        ledger, tried = self._ledger, list[Victim]()
+        while not (fits := ledger.place_all(demand, borrow=True)) and len(tried) < len(victims):
+            tried.append(victims[len(tried)])
+            self._release(_holdings(tried[-1]))
+        needed = []
+        for victim in reversed(tried):
+            for shape, grant in _holdings(victim):
+                ledger.take(shape, grant)
+            if fits and not ledger.place_all(demand, borrow=True):
+                self._release(_holdings(victim))
+                needed.append(victim)
+        return needed
+
+    def _release(self, holdings: list[tuple[Shape, Grant]]) -> None:
+        for shape, grant in holdings:
+            self._ledger.release(shape, grant)
+
+    def _grow(self, now: float) -> Iterator[Message]:
+        """Room that has been idle for some time is taken to stay so for as long again."""
+        before, self._roomy_since = self._roomy_since, {}
+        if self._leases.asked or self._supervisor.missing or any(self._extras.unopposed(now)):
+            return
+        for lease in sorted(self._leases.savers.values(), key=lambda lease: -lease.running.priority):
+            task, ranks = lease.running, len(lease.grant)
+            if (more := self._room_to_grow(lease)) <= 0:
+                continue
+            idle = now - self._roomy_since.setdefault(lease.id, before.get(lease.id, now))
+            ran = task.ran + lease.worked(now)
+            expected = lease.habit.expected(task.template.estimate) or 0.0
+            left = min(expected - ran if expected > ran else ran, self._tasks.seconds_left)
+            if min(idle, left) * more > self.cost(task) * (ranks + more):
+                yield from self.ask(lease, f"to grow from {ranks} to {ranks + more} ranks", now, is_urgent=False)
+                return
+
+    def _room_to_grow(self, lease: Lease) -> int:
+        task, ledger, scheduler = lease.running, self._ledger, self._scheduler
+        shape, ranks = task.template.shape, len(lease.grant)
+        if ranks >= shape.most_ranks or task.group or lease.is_paused or task.stops + 1 >= MOST_STOPS:
+            return 0
+        if not (self.can_yield(lease) and ledger.place(replace(shape, ranks=0), borrow=True)):
+            return 0
+        holding = _holdings([lease])
+        for lane in scheduler.ready():
+            is_behind = (-lane.priority, -lane.depth, -lane.chain, lane.turn) > (
+                (-task.priority, -task.depth, -task.chain, task.turn)
+            )
+            # What is idle may be kept for it, unless it must wait for this task anyway.
+            if not is_behind or (
+                lane.priority == task.priority and scheduler.capacity.fits_beside(lane.shapes, holding)
+            ):
+                return 0
+        self._release(holding)
+        more = ledger.most_ranks(shape, borrow=True) - ranks
+        ledger.take(*holding[0])
+        if scheduler.allowance:
+            return 0 if self._leases.paused else min(more, scheduler.allowance.spare_ranks(task))
+        return more
+
+
+def _holdings(leases: Iterable[Lease]) -> list[tuple[Shape, Grant]]:
+    return [(lease.template.shape, lease.held) for lease in leases]

@@ -1,0 +1,105 @@
+"""The sensors in /sys: Cray's for a whole node, and RAPL for its processors and memory."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+
+from rhapsody.node import sysfs
+
+FROZEN_SECONDS = 2.0
+"""A sensor that has had no news for less keeps its last value."""
+_MOST_ZONE_WATTS = 10_000.0
+"""A counter that seems to have risen faster was reset, and has not wrapped."""
+
+
+class Unreadable(Exception):
+    """Its text completes a sentence that starts with the sensor's name."""
+
+
+class Forbidden(Unreadable):
+    """To try again would only slow the start of a run."""
+
+
+Read = Callable[[], float]
+"""Gives watts above 0, or raises `Unreadable`."""
+
+
+def find_host_sensor() -> tuple[str, Read] | None:
+    if sysfs.entries(cray := f"{sysfs.SYS}/cray/pm_counters"):
+        return "Cray pm_counters", _Cray(cray).read
+    return find_rapl()
+
+
+def find_rapl() -> tuple[str, Read] | None:
+    """Cores and uncore are inside their package, `psys` covers all, and the `-mmio` zones repeat the packages."""
+    folder = f"{sysfs.SYS}/class/powercap"
+    paths = {name: f"{folder}/{name}" for name in sysfs.entries(folder)}
+    if nested := paths.get("intel-rapl"):
+        paths = {name: f"{nested}/{name}" for name in sysfs.entries(nested)} | paths
+    for name, path in list(paths.items()):
+        if re.fullmatch(r"intel-rapl:\d+", name):
+            paths = {inner: f"{path}/{inner}" for inner in sysfs.entries(path)} | paths
+    zones = [
+        _Zone(path)
+        for name, path in paths.items()
+        if name.startswith("intel-rapl:") and sysfs.read(f"{path}/name").startswith(("package", "dram"))
+    ]
+
+    def read() -> float:
+        troubles = [trouble for zone in zones if (trouble := zone.update())]
+        if troubles:
+            raise troubles[0]
+        return sum(zone.watts or 0.0 for zone in zones)
+
+    return ("RAPL", read) if zones else None
+
+
+class _Zone:
+    def __init__(self, path: str) -> None:
+        self.watts: float | None = None
+        self._path = path
+        self._range = _leading_number(f"{path}/max_energy_range_uj")
+        # Some processors have a zone for memory that never counts.
+        self._may_be_idle = sysfs.read(f"{path}/name") == "dram"
+        self._count: float | None = None
+        self._changed = time.monotonic()
+
+    def update(self) -> Unreadable | None:
+        """Gives what is wrong, if anything is."""
+        count, now = _leading_number(f"{self._path}/energy_uj"), time.monotonic()
+        if count is not None and count != self._count:
+            if self._count is not None:
+                microjoules = count - self._count + (count < self._count) * (self._range or 0)
+                if 0 < (watts := microjoules / 1e6 / (now - self._changed)) < _MOST_ZONE_WATTS:
+                    self.watts = watts
+            self._count, self._changed = count, now
+        if self.watts is not None and now - self._changed < FROZEN_SECONDS:
+            return None
+        if not os.access(path := f"{self._path}/energy_uj", os.R_OK):
+            return Forbidden(f"cannot be read in {path}, which usually needs root")
+        if count is None:
+            return Unreadable(f"gives no number in {path}")
+        return None if self._may_be_idle and self.watts is None else Unreadable(f"does not count in {path}")
+
+
+class _Cray:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._watts: float | None = None
+        self._stamp: list[str] = []
+        self._changed = 0.0
+
+    def read(self) -> float:
+        watts, now = _leading_number(f"{self._folder}/power"), time.monotonic()
+        stamp = [sysfs.read(f"{self._folder}/{name}") for name in ("freshness", "energy", "power")]
+        if watts and stamp != self._stamp:
+            self._watts, self._stamp, self._changed = watts, stamp, now
+        if self._watts is None or now - self._changed > FROZEN_SECONDS:
+            raise Unreadable(f"{'is frozen' if watts else 'gives no watts'} in {self._folder}/power")
+        return self._watts
+
+
+def _leading_number(path: str) -> float | None:
+    match = re.match(r"\d{1,30}(\.\d+)?", sysfs.read(path))
+    return float(match[0]) if match else None

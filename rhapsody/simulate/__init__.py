@@ -1,0 +1,1 @@
+"""The core and its policies on a virtual clock. See docs/simulate.md."""
