@@ -285,6 +285,90 @@ RACES = [
         ],
         group="faults",
     ),
+    Race(
+        "halved",
+        "A budget that is halved, with simulated sensors",
+        "",
+        [
+            Target("at most", 2000, "ms to be back under it", figure="ms until it is back under"),
+            Target("under", 2, "% of the other time over it", figure="% of the other time over budget"),
+        ],
+        group="power",
+    ),
+    Race(
+        "capped",
+        "64 V100s under 10 kW, simulated",
+        "",
+        [
+            Target(
+                "at least",
+                1.45,
+                "the work of admitting by nameplate",
+                ["GPU-hours of work by nameplate"],
+                "GPU-hours of work by learned draws",
+            ),
+            Target("under", 2, "% of the time over budget", figure="% of the time over budget"),
+            Target("at most", 5, "% longer for an urgent task", figure="% longer for the most delayed urgent task"),
+        ],
+        group="power",
+    ),
+    Race(
+        "autoscale",
+        "A day of LLM requests on 18 GPUs, simulated",
+        "",
+        [
+            Target("at least", 20, "points more use than with 9 fixed replicas", figure="points more use"),
+            Target(
+                "at most",
+                1.1,
+                "their wait at the 95th percentile",
+                ["s of wait at the 95th percentile, fixed"],
+                "s of wait at the 95th percentile, autoscaled",
+            ),
+        ],
+        group="simulate",
+    ),
+    Race(
+        "kth",
+        "KTH SP2, simulated",
+        "",
+        [
+            Target("at most", 85, f"in mean bounded slowdown, as {size}", figure=f"mean bounded slowdown, as {size}")
+            for size in ("one node", "100 nodes")
+        ],
+        group="simulate",
+    ),
+    Race(
+        "graphs",
+        "Three workflows, simulated",
+        "",
+        [
+            Target(
+                "at most",
+                105,
+                "% of critical-path list scheduling's makespan",
+                figure="% of that makespan, in the worst of nine cases",
+            )
+        ],
+        group="simulate",
+    ),
+    Race(
+        "foresight",
+        "A recorded run, simulated",
+        "",
+        [
+            Target("at most", bound, f"% off the real makespan, at {size}", figure=f"% off at {size}")
+            for bound, size in ((5, "its own size"), (10, "twice the size"))
+        ],
+        group="simulate",
+    ),
+    Race(
+        "vast",
+        "1,000,000 tasks on 10,000 simulated nodes",
+        "",
+        [Target("at least", 0.2, "the live no-op rate", ["live no-ops a second"], "simulated tasks a second")],
+        group="simulate",
+    ),
 ]
 HEATS = [Heat(race, entrant) for race in RACES for entrant in (RHAPSODY, *race.peers)]
 RACE_NAMES = list(dict.fromkeys([race.group for race in RACES] + [race.name for race in RACES]))

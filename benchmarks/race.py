@@ -1,7 +1,7 @@
 """Race Rhapsody against its peers, and say whether it meets its targets. docs/performance.md has the method.
 
     python benchmarks/race.py                       everything (`make race` also builds the environments)
-    python benchmarks/race.py tasks                 a group of races: tasks, services, store or faults
+    python benchmarks/race.py tasks                 a group of races: tasks, services, store, faults, power or simulate
     python benchmarks/race.py noop rhapsody pool    only these races and entrants
 
 A heat is one entrant in one race. Heats run one after another, each in a fresh process. The report goes to
@@ -12,6 +12,7 @@ Exit status: 0 if every heat finished, even with a target missed; 1 if an entran
 """
 
 import argparse
+import os
 import socket
 import sys
 import time
@@ -21,6 +22,7 @@ from pathlib import Path
 import lineup
 import psutil
 import report
+import traces
 from launch import Result, run_heat
 
 
@@ -28,7 +30,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(lineup.NAMES))
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every round")
+    parser.add_argument("--traces", type=Path, metavar="DIR", help="the folder of the public traces")
     args = parser.parse_args()
+    if args.traces:
+        if not args.traces.is_dir():
+            parser.error(f"--traces: there is no folder {args.traces}")
+        os.environ[traces.VARIABLE] = str(args.traces.resolve())
     try:
         heats = lineup.select(args.names)
     except ValueError as error:

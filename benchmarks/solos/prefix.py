@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import traces
 from aiohttp import web
 
 import rhapsody as rh
 
-TRACE_VARIABLE = "MOONCAKE_TRACE"
 REQUESTS, REPLICAS = 4000, 8
 SPEED_UP = 40
 SECONDS_PER_TOKEN = 0.03
@@ -28,9 +28,7 @@ _cache: set[str] = set()
 
 
 def prefix(scratch: Path) -> dict[str, list[float]]:
-    if not (path := os.environ.get(TRACE_VARIABLE)):
-        sys.exit(f"Set {TRACE_VARIABLE} to the path of conversation_trace.jsonl, as docs/performance.md says")
-    with open(path) as lines:
+    with traces.trace("*conversation*.jsonl").open() as lines:
         trace = [json.loads(line) for line in islice(lines, REQUESTS)]
     blocks = [block for request in trace for block in request["hash_ids"]]
     figures = {"% of blocks seen before": [100 * (1 - len(set(blocks)) / len(blocks))]}

@@ -102,9 +102,10 @@ class Ledger:
         self._touch(slot.node)
 
     def drop_claims(self) -> None:
-        while self.claimed:
-            self.accounts[node := self.claimed.pop()].claimed = None
+        for node in sorted(self.claimed):  # or the order of nodes, and so a simulation, would vary with hash seeds
+            self.accounts[node].claimed = None
             self._touch(node)
+        self.claimed.clear()
 
     def reserve(self, shape: Shape, grant: Grant) -> None:
         for slot in grant:
@@ -121,9 +122,10 @@ class Ledger:
                 self._touch(slot.node)
 
     def drop_reservation(self) -> None:
-        while self.reserved:
-            self.accounts[node := self.reserved.pop()].reserved = None
+        for node in sorted(self.reserved):
+            self.accounts[node].reserved = None
             self._touch(node)
+        self.reserved.clear()
 
     def set_closed(self, node: str, closed: bool) -> None:
         self.accounts[node].closed = closed

@@ -79,6 +79,8 @@ class Reservation:
             better = self._forecast(nodes, leases, (), known, now)
             if better and better.start < beat:
                 self._move(better, now)
+            elif better and better.start == self.start and self._idle(better.placements) < self._idle(self.placements):
+                self._shift(better)
         self._review_at = now + _REVIEW_SECONDS + _REVIEW_SECONDS_PER_LEASE * len(self._awaited)
 
     def count_on(self, lease: Lease, guest: bool) -> None:
@@ -105,6 +107,21 @@ class Reservation:
             self._ledger.reserve(shape, grant)
         for lease in forecast.ending:
             self.count_on(lease, guest=False)
+
+    def _shift(self, forecast: Forecast) -> None:
+        """To a place that is as early, and keeps less idle. The tasks that it newly counts on are guests."""
+        awaited, guests, round_ = self._awaited, self._guests, self._round
+        self._move(forecast, self._moved)
+        self._guests = guests | {id_: round_ + 1 for id_ in self._awaited if id_ not in awaited}
+        self._round = round_
+
+    def _idle(self, placements: list[Placement] | None) -> int:
+        """How many of the ranks would find room there now."""
+        return sum(
+            min(ranks, self._ledger.accounts[node].snapshot().room(shape))
+            for shape, placement in zip(self.demand, placements or (), strict=False)
+            for node, ranks in placement
+        )
 
     def _candidates(self, known: list[Placement]) -> Collection[str]:
         """Nodes that are sure to do, and a few that may be free sooner."""
