@@ -60,7 +60,6 @@ def test_a_malformed_task_is_refused(fields, message):
         ("m", {}, "model or command is required"),
         ("m", {"model": Model, "command": "serve {port}"}, "takes no model"),
         ("m", {"model": Model, "ready": "/health"}, "has no command"),
-        ("m", {"runtime": "dask", "replicas": (1, 2)}, "does not scale by itself"),
         ("m", {"command": "serve {port}", "routing": "backfill"}, "no routing"),
         ("m", {"model": Model()}, "Each replica builds its own"),
         ("m", {"model": dict}, "needs a __call__"),

@@ -87,6 +87,7 @@ class Simulation:
         for work in works:
             self._works[work.id] = work
         self.figures.on_submit(works, self.now)
+        self._last_change = self.now
         for group, members in groupby(works, lambda work: work.group):
             submits = []
             for _, alike in groupby(members, lambda work: id(work.template)):
@@ -259,7 +260,6 @@ class Simulation:
         script, batch = self._script, [self._script.popleft()]
         while script and not script[0].delay and script[0].ended <= self.figures.ended:
             batch.append(script.popleft())
-        self._last_change = self.now
         self.submit(batch)
         self._await_next_submit()
 

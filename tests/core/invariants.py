@@ -8,7 +8,7 @@ from rhapsody.core.attempts import MOST_LOSSES
 from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.allocation import GPU_UNITS, Shape
 
-FREE_OF_CHARGE = ("node_lost", "dependency", "walltime")
+FREE_OF_CHARGE = ("node_lost", "dependency", "walltime", "preempted")
 
 
 class Witness:
@@ -165,6 +165,7 @@ class Witness:
     def check(self):
         self._check_ledger()
         self._check_tasks()
+        self._check_power()
         if most := self.cluster.core.leases.steps.most:
             assert sum(bool(run.template.shape.ranks) for run, _ in self.leases.values()) <= most
         for service in self.cluster.core.supervisor.services.values():
@@ -173,6 +174,20 @@ class Witness:
             assert len(service.live) <= service.most and service.wanted <= service.target <= service.most
             assert bool(service.closed) == (service.wanted == 0)
             assert self.cluster.routes[service.plan.name].replicas == service.ready
+
+    def _check_power(self):
+        leases = self.cluster.core.leases
+        assert {id_ for id_, lease in leases.by_id.items() if lease.is_paused} == leases.paused.keys()
+        assert {id_ for id_, lease in leases.by_id.items() if lease.asked} == leases.asked.keys()
+        assert leases.savers.keys() <= leases.by_id.keys() and not leases.paused.keys() & leases.asked.keys()
+        if account := leases.power:
+            holders = [lease.holder for lease in leases.by_id.values() if lease.holder]
+            holders += (holder for _, holder in self.cluster.core.metering.replicas.values())
+            working = [holder for holder in holders if holder.is_at_work]
+            assert account.at_work.total() == len(working)
+            assert abs(account.drawn - account.idle - sum(holder.watts for holder in working)) < 1e-6
+            assert abs(account.committed - account.idle - sum(holder.committed for holder in working)) < 1e-6
+            assert not any(lease.holder.is_at_work for lease in leases.paused.values())
 
     def _check_ledger(self):
         ledger, nodes = self.cluster.core.ledger, self.cluster.nodes

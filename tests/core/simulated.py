@@ -18,6 +18,7 @@ from rhapsody.policies import Autoscale, Backfill
 
 GIB = 1 << 30
 RAISED = Failure("raised", "raised ValueError")
+STOPPED = Failure("walltime", "stopped early")
 DIED = Failure("signal", "died")
 
 
@@ -60,6 +61,8 @@ class Worker:
     succeeded: int = 0
     """The task that it ran last, if that succeeded."""
     lent: set = field(default_factory=set)
+    paused: bool = False
+    told_to_stop: tuple | None = None
 
 
 @dataclass
@@ -180,6 +183,12 @@ class Cluster:
     def decide(self):
         self._dispatch(self.core.decide(self.now))
 
+    def set_budget(self, policy):
+        self._dispatch(self.core.set_budget(policy, self.now))
+
+    def heed(self, task):
+        self.handle(control.Heeding([(task, self.running()[task].pending[0].number)]))
+
     def tick(self, seconds=0.1):
         self.now += seconds
         self.handle(control.Tick())
@@ -211,7 +220,7 @@ class Cluster:
                     self.to_node[command.grant[0].node].append(command)
                 case tasks.Recall() | tasks.Kill() if command.node not in self.nodes:
                     pass
-                case tasks.Recall() | tasks.Kill() | services.StopReplica() | services.Apply():
+                case tasks.Recall() | tasks.Kill() | tasks.Steer() | services.StopReplica() | services.Apply():
                     self.to_node[command.node].append(command)
         if self.witness:
             self.witness.check()
@@ -229,6 +238,10 @@ class Cluster:
                 self._report(worker, keep=worker.started)
                 if worker.started and worker.pending[0].task == command.task:
                     worker.verdict = Failure("cancelled", "was cancelled")
+            case tasks.Steer() if (worker := self.workers.get(command.lease)) and worker.node == name:
+                worker.paused = command.order == "pause"
+                if command.order == "stop":
+                    worker.told_to_stop = command.task, command.attempt
             case services.StartReplica():
                 self.replicas[command.replica] = Replica(command)
             case services.Apply() if command.replica in self.replicas:
@@ -295,6 +308,20 @@ class Cluster:
 
     def running(self):
         return {worker.pending[0].task: worker for worker in self.workers.values() if worker.started}
+
+    def paused(self):
+        return [task for task, worker in self.running().items() if worker.paused]
+
+    def told_to_stop(self):
+        return [task for task, worker in self.running().items() if worker.told_to_stop]
+
+    def wait(self, seconds, obeying=True):
+        """Time passes, in which tasks that are told to stop do so."""
+        for _ in range(round(10 * seconds)):
+            self.tick()
+            self.settle()
+            for task in self.told_to_stop() if obeying else ():
+                self.finish(task, STOPPED)
 
     def exchange(self):
         """Every message arrives, and every worker takes up its first attempt."""

@@ -6,13 +6,14 @@ from random import Random
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from simulated import DIED, RAISED, Cluster, node, shape
+from simulated import DIED, RAISED, STOPPED, Cluster, node, shape
 
 from rhapsody.core.ledger import Ledger
 from rhapsody.messages import control
+from rhapsody.messages.power import Rating, Reading, Sensor
 from rhapsody.messages.tasks import Run
 from rhapsody.messages.values import Failure
-from rhapsody.policies import FairShare, Watchdog
+from rhapsody.policies import FairShare, PowerBudget, Watchdog
 
 SERVICES = "abc"
 
@@ -88,6 +89,7 @@ def one_at_a_time(run, rng):
     """A script that waits for all, and for a quick task. What it does next may get that one's grant."""
     if not open_promises(run):
         run.handle(control.TimeLeft(inf))
+        lift_the_budget(run)
         run.drain()
         task = run.submit("x")
         run.settle()
@@ -181,6 +183,29 @@ def work(run, rng):
             run.end(worker, failures, seconds=rng.choice([0.001, 0.001, 0.001, 0.003]))
 
 
+def heed_or_obey(run, rng):
+    for task in some(rng, run.running()):
+        run.heed(task)
+    for task in some(rng, run.told_to_stop()):
+        run.end(run.running()[task], [STOPPED])
+
+
+def change_the_budget(run, rng):
+    if run.core.leases.power:
+        run.set_budget(PowerBudget({0: rng.choice([20, 60, 100, 200]), 10**6: 10**6}))
+
+
+def read_sensors(run, rng):
+    for name in some(rng, run.nodes):
+        run.handle(Reading(name, [rng.choice([rng.uniform(5, 80)] * 5 + ["is frozen"])]))
+
+
+def lift_the_budget(run):
+    if run.core.budget:
+        run.set_budget(PowerBudget("1 GW"))
+        run.tick(2)
+
+
 def kill_worker(run, rng):
     for worker in some(rng, run.workers.values()):
         run.die(worker)
@@ -219,6 +244,9 @@ SOMETIMES = {
     ask_service: 5,
     report_load: 4,
     lose_node: 0.7,
+    heed_or_obey: 6,
+    change_the_budget: 1,
+    read_sensors: 4,
     kill_worker: 3,
     kill_replica: 1.5,
 }
@@ -243,6 +271,11 @@ def play(sizes, seed, steps):
     rng = Random(seed)
     policy, most_steps = rng.choice([None, None, FairShare({"x": 2})]), rng.choice([None, None, 1, 2])
     run = Cluster(*nodes_of(sizes), policy=policy, most_steps=most_steps, watchdog=rng.choice([None, Suspicious(60)]))
+    if rng.random() < 0.5:
+        sensors = {
+            name: [Sensor("RAPL", True, info.gpus, 10.0)] for name, info in run.nodes.items() if rng.random() < 0.6
+        }
+        run.core.metering.begin(sensors, Rating(10, 15, 30), run.now)
     # Each run leaves some kinds of event out, and so goes deeper into the others.
     weights = ALWAYS | {action: weight for action, weight in SOMETIMES.items() if rng.random() < 0.75}
     for _ in range(steps):
@@ -254,6 +287,7 @@ def play(sizes, seed, steps):
         run.fulfil(id_)
     if (ending := rng.random()) < 0.7:
         run.handle(control.TimeLeft(inf))
+        lift_the_budget(run)
         run.drain()
         run.witness.check_drained()
     elif ending < 0.9:

@@ -80,7 +80,10 @@ class Meter:
             for part in self.parts
             if (worked := min(part.end, now) - max(part.start, now - span)) > 0
         }
-        surprise = watts - self.idle - sum(part.watts * share for part, share in activity.items())
+        # Sensors differ in how far they lag, so anything from the mean over the span to the draw now is no surprise.
+        mean = self.idle + sum(part.watts * share for part, share in activity.items())
+        latest = self.idle + sum(part.watts for part in activity if part.is_at_work)
+        surprise = watts - sorted((mean, latest, watts))[1]
         unsettled = {part for part in activity if not part.is_at_work or part.start > now - span - _SETTLING_SECONDS}
         if not unsettled:
             self.variance += _NOISE_GAIN * (surprise * surprise - self.variance)
