@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rhapsody as rh
+from rhapsody.policies import Watchdog
 from support import cli, until
 
 LOOP = """
@@ -66,3 +67,17 @@ def test_it_saves_makes_room_and_goes_on_while_others_see_nothing(kind):
     assert "went on from 7" in cli("logs", "run", low.id).stdout
     assert "at attempt 2, after 1 stop to give way" in cli("why", "run", low.id).stdout
     assert "attempt" not in cli("why", "run", other.id).stdout
+
+
+def test_a_task_that_hangs_is_caught_even_after_it_was_asked_to_grow():
+    def hang_at_first():
+        here = rh.context()
+        here.heartbeat()
+        if here.attempt == 1 and not here.stopping:
+            Path("started").touch()
+            time.sleep(1000)
+
+    with rh.Session(cores=2, policies=[Watchdog(stall=8)]) as s:
+        other = s.submit(until, Path("started").exists)
+        until(other.running)
+        assert s.submit(rh.Task(function=hang_at_first, ranks=(1, 2), retries=1)).result(60) == [None, None]

@@ -228,7 +228,9 @@ class Attempts:
         ended, culprit = group.ended, group.culprit
         group.ended, group.culprit, group.started = {}, None, False
         again = culprit is not None and self._runs_again(culprit, ended[culprit.submission.task])
+        keeps_turn = False
         if culprit and (cause := ended[culprit.submission.task].failure):
+            keeps_turn = cause.reason in _KEEPS_ITS_TURN
             message = f"was stopped, since it runs together with {culprit.label}, which {cause.message}"
             shared = Failure("dependency", message, origin=culprit.submission.task)
             for other in ended.values():
@@ -237,7 +239,7 @@ class Attempts:
         for member in sorted(group.members, key=lambda member: member is not culprit):
             if again:
                 member.seen_running = True
-                self._tasks.enqueue(member)
+                (self._tasks.put_back if keeps_turn else self._tasks.enqueue)(member)
                 yield Retried(ended[member.submission.task])
             else:
                 self._tasks.settle(ended[member.submission.task])

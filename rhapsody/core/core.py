@@ -113,7 +113,7 @@ class Core:
         """Raises `SpecError`, and then changes nothing. The policy's schedule counts from now."""
         account, notices = self.metering.for_budget(policy, now)
         parts = self.metering, self.tasks, self.leases, self.scheduler, self.extras, self.preemption
-        self.budget = Budget(policy, account, *parts, now)
+        self.budget = Budget(policy, account, *parts, self._waiting_tasks, now)
         return notices
 
     def handle(self, event: Message, now: float) -> list[Message]:
@@ -286,6 +286,9 @@ class Core:
         if parent is None:
             return None, CANCELLED
         return parent, refusal or (None if event.template.pool else self.children.refusal(parent, rank, demand))
+
+    def _waiting_tasks(self) -> set[int]:
+        return {*self.children.lenders, *(wait.task for wait in self.store_waits.open.values())}
 
     def _waiting_ranks(self, task: int) -> set[int]:
         parent = self.children.lenders.get(task)

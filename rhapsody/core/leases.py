@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 from typing import Literal
 
 from msgspec.structs import replace
@@ -28,6 +29,8 @@ class Asked:
     task: int
     purpose: str
     """Completes "it stopped"."""
+    priority: float
+    """Of whom it makes room for."""
     since: float
     deadline: float
     is_killed: bool = False
@@ -65,6 +68,11 @@ class Lease:
     @property
     def is_paused(self) -> bool:
         return self.paused_since is not None
+
+    @property
+    def is_excused(self) -> bool:
+        """From showing progress: it is paused, or saves within a time limit of its own."""
+        return self.is_paused or bool(self.asked and self.asked.deadline < inf)
 
     def worked(self, now: float) -> float:
         """For how long its first task has run."""
@@ -168,7 +176,9 @@ class Leases:
     def resume(self, lease: Lease, now: float) -> Iterator[Steer]:
         if lease.paused_since is None:
             return
-        lease.paused_for += now - lease.paused_since
+        lease.paused_for += (seconds := now - lease.paused_since)
+        if lease.asked:
+            lease.asked.since, lease.asked.deadline = lease.asked.since + seconds, lease.asked.deadline + seconds
         lease.since, lease.paused_since = now - lease.worked(now), None
         del self.paused[lease.id]
         if self.power and lease.holder:

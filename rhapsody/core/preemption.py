@@ -86,14 +86,14 @@ class Preemption:
         start = task.start_seconds if task.heeded else _PROGRAM_START_SECONDS
         return max(start + task.stop_seconds, _LEAST_COST_SECONDS)
 
-    def ask(self, lease: Lease, purpose: str, now: float, is_urgent: bool = True) -> Iterator[Message]:
+    def ask(self, lease: Lease, purpose: str, priority: float, now: float, is_urgent: bool = True) -> Iterator[Message]:
         """A function that is only asked to grow gets all the time that it wants."""
         task = lease.running
         grace = plan.grace if (plan := task.template.restart) and plan.can_be_told else None
         deadline = now + (grace if grace is not None else HEEDING_SECONDS if is_urgent else inf)
         yield from self._leases.resume(lease, now)
         yield from self._leases.recall(lease)
-        lease.asked = Asked(task.submission.task, purpose, now, deadline)
+        lease.asked = Asked(task.submission.task, purpose, priority, now, deadline)
         self._leases.asked[lease.id] = lease
         yield from self._leases.steer(lease, "stop")
 
@@ -107,7 +107,7 @@ class Preemption:
     def on_tick(self, now: float) -> Iterator[Message]:
         """After a decision, so that what is free is of no use to those that wait."""
         for lease in self._leases.asked.values():
-            if lease.asked and now >= lease.asked.deadline and not lease.asked.is_killed:
+            if lease.asked and now >= lease.asked.deadline and not (lease.asked.is_killed or lease.is_paused):
                 lease.asked.is_killed = True
                 yield Kill(lease.node, lease.id, lease.asked.task)
         if not self._leases.savers:
@@ -141,32 +141,32 @@ class Preemption:
         freed = [*replicas, *_holdings(leaving)]
         self._release(freed)
         granted: list[tuple[Shape, Grant]] = []
-        chosen: list[tuple[Lease, str]] = []
+        chosen: list[tuple[Lease, _Rival]] = []
         for rival in rivals:
             for _ in range(min(rival.many, _MOST_TASKS_WEIGHED)):
                 lower = [victim for victim in victims if victim[0].running.priority < rival.priority]
                 for victim in self._release_enough(rival.demand, lower):
                     victims.remove(victim)
                     freed += _holdings(victim)
-                    chosen += ((lease, f"for {rival.label}") for lease in victim)
+                    chosen += ((lease, rival) for lease in victim)
                 if not (placements := ledger.place_all(rival.demand, borrow=True)):
                     break
                 granted += zip(rival.demand, ledger.grant_all(rival.demand, placements, borrow=True), strict=True)
         self._release(granted)
         for shape, grant in freed:
             ledger.take(shape, grant)
-        for lease, purpose in chosen:
-            yield from self.ask(lease, purpose, now)
-        self._note_claims(granted, now)
+        for lease, rival in chosen:
+            yield from self.ask(lease, f"for {rival.label}", rival.priority, now)
+        self._note_claims(granted, rivals[0].priority, now)
 
-    def _note_claims(self, granted: list[tuple[Shape, Grant]], now: float) -> None:
+    def _note_claims(self, granted: list[tuple[Shape, Grant]], priority: float, now: float) -> None:
         for shape, grant in granted:
             there = (lease for node in {slot.node for slot in grant} for lease in self._leases.by_node[node].values())
             if awaited := [lease for lease in there if lease.asked]:
                 self.claims.append((shape, grant, awaited))
             for lease in awaited:
                 if lease.asked and lease.asked.deadline == inf:
-                    lease.asked.deadline = now + HEEDING_SECONDS
+                    lease.asked.deadline, lease.asked.priority = now + HEEDING_SECONDS, priority
 
     def _victims(self, now: float) -> list[Victim]:
         """The lowest priority first, then those that can go on with fewer ranks, then the youngest."""
@@ -223,8 +223,10 @@ class Preemption:
     def _grow(self, now: float) -> Iterator[Message]:
         """Room that has been idle for some time is taken to stay so for as long again."""
         before, self._roomy_since = self._roomy_since, {}
-        if self._leases.asked or self._supervisor.missing or any(self._extras.unopposed(now)):
+        if self.claims or self._supervisor.missing or any(self._extras.unopposed(now)):
             return
+        if any(lease.asked and now - lease.asked.since < HEEDING_SECONDS for lease in self._leases.asked.values()):
+            return  # the room may be that one's
         for lease in sorted(self._leases.savers.values(), key=lambda lease: -lease.running.priority):
             task, ranks = lease.running, len(lease.grant)
             if (more := self._room_to_grow(lease)) <= 0:
@@ -234,7 +236,9 @@ class Preemption:
             expected = lease.habit.expected(task.template.estimate) or 0.0
             left = min(expected - ran if expected > ran else ran, self._tasks.seconds_left)
             if min(idle, left) * more > self.cost(task) * (ranks + more):
-                yield from self.ask(lease, f"to grow from {ranks} to {ranks + more} ranks", now, is_urgent=False)
+                yield from self.ask(
+                    lease, f"to grow from {ranks} to {ranks + more} ranks", task.priority, now, is_urgent=False
+                )
                 return
 
     def _room_to_grow(self, lease: Lease) -> int:

@@ -76,7 +76,7 @@ class Stalls:
         for task, watched in list(self._watched.items()):
             if self._leases.of_attempt(self._tasks.unfinished.get(task), watched.attempt) is not watched.lease:
                 del self._watched[task]
-            elif is_stopping or watched.lease.is_paused or watched.lease.asked or task in self._waits.for_storage:
+            elif is_stopping or watched.lease.is_excused or task in self._waits.for_storage:
                 watched.last_sign = watched.excused = now
                 watched.paces.forget()
             elif not watched.stalled_for:

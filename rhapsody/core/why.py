@@ -107,7 +107,7 @@ def _leased(core: "Core", task: TaskState, now: float) -> str:
     if lease.running is not task:
         return f"is in line for a worker on {lease.node}, behind {lease.running.label}"
     if lease.paused_since is not None and core.budget:
-        return f"has been paused for {format_duration(now - lease.paused_since)}: {core.budget.why_paused(lease)}"
+        return f"has been paused for {format_duration(now - lease.paused_since)}: {core.budget.why_paused(lease, now)}"
     if lease.asked:
         return f"was told {format_duration(now - lease.asked.since)} ago to stop {lease.asked.purpose}"
     attempt = f", in attempt {task.attempts}" if task.attempts > 1 else ""
@@ -144,7 +144,7 @@ def _ready(core: "Core", task: TaskState, lane: Lane, now: float) -> str:
         return f"waits for a Slurm step: {steps.describe()}, held by {holders}"
     if (allowance := scheduler.allowance) and core.ledger.place_all(lane.shapes, borrow=True):
         if allowance.is_on_trial(task):
-            return f"waits for power until the first tasks named {lane.name!r} have been measured"
+            return f"waits for power: {allowance.explain_trial(lane.name)}"
         if not allowance.allows(lane):
             return f"waits for power: {allowance.explain(allowance.need(task))}"
         if (short := scheduler.short_of_power) and short.tasks:

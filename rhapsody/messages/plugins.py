@@ -137,7 +137,7 @@ class Consumer(Protocol):
     """A running task, tasks that run together, or a replica beyond those that its service keeps."""
 
     @property
-    def priority(self) -> int: ...
+    def priority(self) -> float: ...
 
     @property
     def watts(self) -> float:

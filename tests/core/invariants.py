@@ -179,14 +179,17 @@ class Witness:
         leases = self.cluster.core.leases
         assert {id_ for id_, lease in leases.by_id.items() if lease.is_paused} == leases.paused.keys()
         assert {id_ for id_, lease in leases.by_id.items() if lease.asked} == leases.asked.keys()
-        assert leases.savers.keys() <= leases.by_id.keys() and not leases.paused.keys() & leases.asked.keys()
+        assert leases.savers.keys() <= leases.by_id.keys()
         if account := leases.power:
             holders = [lease.holder for lease in leases.by_id.values() if lease.holder]
             holders += (holder for _, holder in self.cluster.core.metering.replicas.values())
             working = [holder for holder in holders if holder.is_at_work]
             assert account.at_work.total() == len(working)
-            assert abs(account.drawn - account.idle - sum(holder.watts for holder in working)) < 1e-6
-            assert abs(account.committed - account.idle - sum(holder.committed for holder in working)) < 1e-6
+            assert abs(account.drawn - account.idle - account.stray - sum(holder.watts for holder in working)) < 1e-6
+            assert (
+                abs(account.committed - account.idle - account.stray - sum(holder.committed for holder in working))
+                < 1e-6
+            )
             assert not any(lease.holder.is_at_work for lease in leases.paused.values())
 
     def _check_ledger(self):

@@ -237,13 +237,9 @@ def test_a_paused_task_that_can_save_goes_on_when_time_is_up():
 
 
 def test_a_sensor_that_fails_is_not_read_as_zero():
-    run = Cluster(node("n1", 4))
-    run.core.metering.begin({"n1": [Sensor("RAPL", True, (), IDLE)]}, Rating(), 0.0)
-    run.set_budget(PowerBudget(IDLE + 130))
+    run = sensed(IDLE + 130)
     run.submit_many(4)
-    for _ in range(40):
-        run.wait(0.2)
-        run.handle(Reading("n1", [IDLE + 60.0 * len(run.running())]))
+    read_for(run, 8, each=60)
     for _ in range(40):
         run.wait(0.2)
         run.handle(Reading("n1", ["does not count"]))
@@ -252,6 +248,101 @@ def test_a_sensor_that_fails_is_not_read_as_zero():
     assert [notice.text.partition(".")[0] for notice in run.sent[control.Notice]] == [
         "the cores of n1 cannot be measured: RAPL does not count"
     ]
+
+
+def sensed(watts, cores=4):
+    run = Cluster(node("n1", cores))
+    run.core.metering.begin({"n1": [Sensor("RAPL", True, (), IDLE)]}, Rating(), 0.0)
+    run.set_budget(PowerBudget(watts))
+    return run
+
+
+def read_for(run, seconds, each=50.0, foreign=0.0):
+    """Gives the readings. `each` may depend on the time."""
+    readings = []
+    for _ in range(5 * seconds):
+        run.wait(0.2)
+        watts = each(run.now) if callable(each) else each
+        readings.append(IDLE + foreign + watts * (len(run.running()) - len(run.paused())))
+        run.handle(Reading("n1", readings[-1:]))
+    return readings
+
+
+def test_the_script_s_own_load_is_not_taken_for_idle():
+    run = sensed(10_000)
+    read_for(run, 10, foreign=200)
+    run.submit_many(4)
+    read_for(run, 10)
+    run.set_budget(PowerBudget(IDLE + 110))
+    assert max(read_for(run, 30)) == IDLE + 100
+
+
+def test_an_idle_draw_that_was_read_too_high_is_corrected():
+    run = sensed(10_000)
+    run.submit_many(4)
+    read_for(run, 10, foreign=-IDLE + 20, each=20)
+    run.set_budget(PowerBudget(65))
+    assert read_for(run, 30, foreign=-IDLE + 20, each=20)[-10:] == [60] * 10
+
+
+def test_work_in_bursts_counts_with_its_peaks():
+    run = sensed(IDLE + 250, cores=8)
+    run.submit_many(8)
+    readings = read_for(run, 120, each=lambda now: 100 if now % 10 < 3 else 10)[100:]
+    assert max(readings) == IDLE + 200
+
+
+def test_a_task_that_was_blamed_for_another_s_burst_goes_on_in_time():
+    run = sensed(IDLE + 100)
+    run.submit()
+    read_for(run, 10)
+    read_for(run, 1, foreign=60)
+    assert run.paused()
+    read_for(run, 200)
+    assert not run.paused()
+
+
+def test_a_task_that_waits_on_the_store_does_not_keep_the_watts_from_the_one_that_puts():
+    run = rated(IDLE + 50)
+    getter, putter = run.submit_many(2)
+    run.settle()
+    run.ask(control.AwaitKey, ("n1", 1), getter, 0, "key", False)
+    run.wait(REST_SECONDS + 1)
+    assert run.state(putter) == "running" and run.paused() == [getter]
+
+
+def test_a_task_that_was_asked_to_grow_and_does_not_answer_can_be_paused():
+    run = rated(1000)
+    other, solver = run.submit(cores=2), run.submit("solver", ranks=(1, 4))
+    run.settle()
+    run.heed(solver)
+    run.finish(other)
+    run.wait(10, obeying=False)
+    run.set_budget(PowerBudget(IDLE + 10))
+    run.wait(1, obeying=False)
+    assert run.told_to_stop() == run.paused() == [solver] and run.core.leases.paused
+
+
+def test_replicas_of_a_lower_priority_give_up_their_watts():
+    run = rated(IDLE + 150)
+    run.start("model", most=3, priority=-1)
+    run.settle()
+    run.report_load("model", 1, 100)
+    run.wait(10)
+    task = run.submit()
+    run.wait(3)
+    assert run.state(task) == "running" and len(run.routes["model"].replicas) == 2
+
+
+def test_a_paused_task_whose_cores_an_urgent_one_needs_is_hurried():
+    run = Measured(IDLE + 130)
+    run.add("low", 60, 100, cores=5)
+    run.run(10)
+    run.add("middle", 60, 10, many=100, priority=1)
+    run.run(30)
+    urgent = run.add("urgent", 10, 1, priority=9, cores=4)
+    run.run()
+    assert run.figures.starts[urgent] < 130
 
 
 @pytest.mark.parametrize(

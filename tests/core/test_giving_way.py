@@ -117,6 +117,7 @@ def test_tasks_that_run_together_stop_together_or_not_at_all():
     first, second = run.submit_together({"cores": 2}, {"cores": 2})
     run.settle()
     run.heed(first)
+    run.submit("later", cores=4)
     urgent = run.submit("urgent", priority=1)
     run.wait(10)
     assert run.state(urgent) == "pending"

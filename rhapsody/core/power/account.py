@@ -8,7 +8,7 @@ from math import inf, sqrt
 
 from rhapsody.core.accounts import gpu_share
 from rhapsody.core.ledger import Ledger
-from rhapsody.core.power.draws import Draw, Learned
+from rhapsody.core.power.draws import Draw, Learned, Peaks
 from rhapsody.core.power.meter import Meter, Part
 from rhapsody.messages.allocation import GPU_UNITS, Grant, Shape
 from rhapsody.messages.control import Notice
@@ -40,6 +40,9 @@ class Holder:
     def committed(self) -> float:
         return sum(part.committed for part in self.parts)
 
+    def need(self, now: float) -> float:
+        return sum(part.need(now) for part in self.parts)
+
     def take_joules(self, now: float) -> tuple[float, float]:
         """All since the last time, and those of them that are above idle."""
         above = idle = 0.0
@@ -54,7 +57,7 @@ class PowerAccount:
 
     def __init__(self, ledger: Ledger, sensors: Mapping[str, list[Sensor]], now: float) -> None:
         self.rating = Rating()
-        self.watts = self.joules = self.idle = 0.0
+        self.watts = self.joules = self.idle = self.stray = 0.0
         """`watts` has the latest readings."""
         self.drawn = self.committed = 0.0
         """The same, smoothed and with every start and pause that the readings have yet to show; and with promises."""
@@ -78,6 +81,7 @@ class PowerAccount:
         self._highest = [0.0, 0.0]
         """Of any name, for a core and for a GPU."""
         self._variance, self._now, self._has_estimated = 0.0, now, False
+        self._failing: dict[Meter, None] = {}
         self._reported: set[Meter] = set()
         for meter in every:
             self._count_meter(meter, +1)
@@ -101,6 +105,10 @@ class PowerAccount:
     def unmeasured(self) -> str:
         """About the first part that has no sensor, if there is one."""
         return next((_gap(meter) for meter in self._gaps if not meter.sensor.kind), "")
+
+    def failing(self) -> str:
+        """The same, where a sensor has ceased to work."""
+        return next((_gap(meter) for meter in self._failing), "")
 
     def uncounted(self) -> str:
         """The same, where it has no rating either."""
@@ -136,7 +144,8 @@ class PowerAccount:
         for part in holder.parts:
             part.bank(now)
             if at_work:
-                part.start, part.end, part.promised = now, inf, part.watts
+                part.watts = part.promised = part.peaks.fade(part.watts, now)
+                part.start, part.end = now, inf
             self._count(part, sign, now)
             if not at_work:
                 part.end = now
@@ -165,12 +174,14 @@ class PowerAccount:
             self._withdraw(meter, now)
             was_measured, meter.trouble = meter.is_measured, f"{meter.sensor.kind} {watts}" * isinstance(watts, str)
             if isinstance(watts, str):
-                self._gaps[meter], self._has_estimated = None, True
+                self._gaps[meter], self._has_estimated, meter.stray = None, True, 0.0
+                self._failing[meter] = None
                 for part in meter.parts:
                     if not part.has_taught:
                         part.watts = self._expected(part.learned, bool(part.gpus), now) * part.units
             else:
                 self._gaps.pop(meter, None)
+                self._failing.pop(meter, None)
                 meter.read(watts, now)
             meter.forget_those_gone(now)
             self._deposit(meter, now)
@@ -187,8 +198,10 @@ class PowerAccount:
         for meter in self._meters.pop(node, ()):
             self._withdraw(meter, now)
             self._gaps.pop(meter, None)
+            self._failing.pop(meter, None)
             for part in meter.parts:
                 part.watts = part.committed = part.promised = 0.0
+                part.peaks = Peaks()
             meter.idle = 0.0
 
     def need(self, draw: Draw, shape: Shape, now: float) -> float:
@@ -199,11 +212,11 @@ class PowerAccount:
         return watts
 
     def doubts(self, draw: Draw, shape: Shape, now: float) -> Iterator[tuple[Learned, bool]]:
-        """What is not yet known of a name's draw, and whether a nameplate stands in for it."""
+        """What is not yet known of a name's draw, and whether another figure stands in for it."""
         if shape.gpu_units and self.senses_gpus and not draw.gpu.is_trusted(now):
-            yield draw.gpu, self._nameplate(True) is not None
+            yield draw.gpu, self._has_stand_in(True)
         if self.senses_cores and not (shape.gpu_units and self._is_joint) and not draw.core.is_trusted(now):
-            yield draw.core, self._nameplate(False) is not None
+            yield draw.core, self._has_stand_in(False)
 
     def status(self, now: float) -> PowerStatus:
         self._pass(now)
@@ -230,14 +243,18 @@ class PowerAccount:
             return self._gpu_limit if self.rating.gpu_watts is None else self._rated(0, 1)
         return self.rating.core_watts
 
+    def _has_stand_in(self, of_gpu: bool) -> bool:
+        """While a sensor fails, to wait for a measurement could be to wait for good."""
+        return self._nameplate(of_gpu) is not None or bool(self._failing and self._highest[of_gpu])
+
     def _expected(self, learned: Learned, of_gpu: bool, now: float) -> float:
         if not (self.senses_gpus if of_gpu else self.senses_cores):
             return self._nameplate(of_gpu) or 0.0
         if learned.is_trusted(now):
             self._highest[of_gpu] = max(self._highest[of_gpu], learned.mean)
-            return learned.expected
+            return learned.expected(now)
         nameplate = self._nameplate(of_gpu)
-        return max(learned.expected, self._highest[of_gpu] if nameplate is None else nameplate)
+        return max(learned.expected(now), self._highest[of_gpu] if nameplate is None else nameplate)
 
     def _pass(self, now: float) -> None:
         self.joules += self.watts * (now - self._now)
@@ -257,19 +274,20 @@ class PowerAccount:
             self._count(part, +1, now)
 
     def _count_meter(self, meter: Meter, sign: int) -> None:
-        idle = sign * meter.idle
-        self.idle, self.drawn, self.committed = self.idle + idle, self.drawn + idle, self.committed + idle
+        idle, stray = sign * meter.idle, sign * meter.stray
+        self.idle, self.stray = self.idle + idle, self.stray + stray
+        self.drawn, self.committed = self.drawn + idle + stray, self.committed + idle + stray
         self.watts += sign * meter.reading if meter.is_measured else idle
         self._variance += sign * meter.variance
 
     def _count(self, part: Part, sign: int, now: float) -> None:
         if sign > 0:
-            part.committed = part.watts
+            part.committed = part.need(now)
             if part.meter.sensor.kind and now - part.start < _PROMISE_SECONDS:
                 promised = part.promised
                 if promised is None:
                     promised = self._expected(part.learned, bool(part.gpus), now) * part.units
-                part.committed = max(part.watts, promised)
+                part.committed = max(part.committed, promised)
         self.drawn += sign * part.watts
         self.committed += sign * part.committed
         if not part.meter.is_measured:

@@ -50,7 +50,8 @@ class Allowance:
         before, self._now = self.limit, now
         self.limit = self._steps[bisect_right(self._steps, now - self._began + ROUNDING, key=itemgetter(0)) - 1][1]
         replicas = self._metering.replicas.values()
-        self.floor = self._account.idle + sum(holder.watts for replica, holder in replicas if not replica.extra)
+        unheld = self._account.idle + self._account.stray
+        self.floor = unheld + sum(holder.watts for replica, holder in replicas if not replica.extra)
         return self.limit != before
 
     def is_too_much(self, watts: float) -> bool:
@@ -116,6 +117,10 @@ class Allowance:
             lacking -= sum(holder.watts for holder in holders if holder.is_at_work and holder.priority < priority)
         return lacking <= 0 and priority > self.barrier
 
+    def watts_leaving(self) -> float:
+        replicas = self._metering.replicas.values()
+        return sum(holder.committed for replica, holder in replicas if replica.stopping)
+
     def has_lower_at_work(self, priority: float) -> bool:
         return any(many and theirs < priority for theirs, many in self._account.at_work.items())
 
@@ -133,6 +138,11 @@ class Allowance:
         if (seconds := self.rises_in(watts)) is not None:
             return f"{cause}. The budget rises in {format_duration(seconds)}"
         return f"{cause}. It runs in turns, over the budget, when no other task draws. Raise the budget"
+
+    def explain_trial(self, name: str) -> str:
+        if gap := self._account.failing():
+            return f"tasks named {name!r} run singly, since {gap}. Give the budget core_watts and gpu_watts"
+        return f"the first tasks named {name!r} are still being measured"
 
     def _draws(self, task: TaskState) -> Iterator[tuple[Draw, Shape]]:
         for member in task.companions:

@@ -4,21 +4,54 @@ from math import inf, sqrt
 
 _LEAST_GAIN = 0.05
 _DOUBLING_SECONDS, _TRUSTED_SECONDS = 0.5, 3.0
+_MEAN_SECONDS, _PEAK_HALF_LIFE = 30.0, 120.0
+_BURST = 1.25
+"""A peak that is less above the mean is noise."""
+
+
+class Peaks:
+    """Work draws in bursts, so what it needs is its highest draw of the last minutes."""
+
+    __slots__ = ("_at", "_mean", "_peak")
+
+    def __init__(self) -> None:
+        self._at: float | None = None
+        self._mean = self._peak = 0.0
+
+    def observe(self, watts: float, now: float) -> None:
+        if self._at is None:
+            self._mean = watts
+        else:
+            self._peak = self.fade(self._peak, now)
+            # A gap in the readings is a pause, or a time in which no task of the name ran.
+            self._mean += min(now - self._at, 1.0) / _MEAN_SECONDS * (watts - self._mean)
+        self._at, self._peak = now, max(self._peak, watts)
+
+    def over(self, watts: float, now: float) -> float:
+        """The peak, if it stands out above this figure."""
+        peak = self.fade(self._peak, now)
+        return peak if peak > _BURST * watts else watts
+
+    def fade(self, watts: float, now: float) -> float:
+        """What is left of the latest figure, which may have been another's burst."""
+        if self._at is None or watts <= self._mean:
+            return watts
+        return self._mean + (watts - self._mean) * float(0.5 ** ((now - self._at) / _PEAK_HALF_LIFE))
 
 
 class Learned:
     """Watts above idle, for a core or for a GPU."""
 
-    __slots__ = ("_known_since", "_variance", "_weight", "has_ended", "mean")
+    __slots__ = ("_known_since", "_peaks", "_variance", "_weight", "has_ended", "mean")
 
     def __init__(self) -> None:
         self.mean = self._variance = self._weight = 0.0
         self.has_ended = False
         self._known_since = inf
+        self._peaks = Peaks()
 
-    @property
-    def expected(self) -> float:
-        return self.mean + sqrt(self._variance)
+    def expected(self, now: float) -> float:
+        return self._peaks.over(self.mean + sqrt(self._variance), now)
 
     def observe(self, watts: float, weight: float, now: float) -> None:
         """A whole reading has the weight 1."""
@@ -26,6 +59,8 @@ class Learned:
         gain, error = max(weight / self._weight, _LEAST_GAIN * weight), watts - self.mean
         self.mean += gain * error
         self._variance = (1 - gain) * (self._variance + gain * error * error)
+        if weight == 1:
+            self._peaks.observe(watts, now)
         if self._weight >= 1:
             self._known_since = min(self._known_since, now)
 

@@ -4,10 +4,10 @@ Each keeps what it was last found to draw. What a reading shows beyond that, or 
 have just started or stopped.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
-from rhapsody.core.power.draws import Learned
+from rhapsody.core.power.draws import Learned, Peaks
 from rhapsody.messages.power import Sensor
 
 _SETTLING_SECONDS = 1.0
@@ -16,6 +16,7 @@ _GAIN, _UNSETTLED_GAIN, _NOISE_GAIN = 0.5, 0.8, 0.1
 _TELLING_ACTIVITY = 0.5
 """Holders that were at work for less of a reading's time explain only a part of it."""
 _TELLING_SECONDS = 0.25
+_STILL_IDLE = 1.2
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +34,7 @@ class Part:
     watts: float = 0.0
     committed: float = 0.0
     """Its watts, or what it is expected to rise to."""
+    peaks: Peaks = field(default_factory=Peaks)
     promised: float | None = None
     """What it drew before it was paused."""
     joules: float = 0.0
@@ -48,6 +50,9 @@ class Part:
     def is_at_work(self) -> bool:
         return self.end == inf
 
+    def need(self, now: float) -> float:
+        return self.peaks.over(self.watts if self.is_at_work else self.peaks.fade(self.watts, now), now)
+
     def bank(self, now: float) -> None:
         seconds, self.banked = now - self.banked, now
         self.joules += seconds * self.watts * self.is_at_work
@@ -58,6 +63,8 @@ class Meter:
     def __init__(self, node: str, sensor: Sensor, cores: int, now: float) -> None:
         self.node, self.sensor, self.cores = node, sensor, cores if sensor.has_cores else 0
         self.idle = self.reading = sensor.watts
+        self.stray = 0.0
+        """Watts above idle that no holder explains, such as the script's."""
         self.trouble = sensor.trouble
         self.variance = 0.0
         """Of the readings, while nothing starts or stops."""
@@ -81,20 +88,26 @@ class Meter:
             if (worked := min(part.end, now) - max(part.start, now - span)) > 0
         }
         # Sensors differ in how far they lag, so anything from the mean over the span to the draw now is no surprise.
-        mean = self.idle + sum(part.watts * share for part, share in activity.items())
-        latest = self.idle + sum(part.watts for part in activity if part.is_at_work)
+        explained = min(1.0, sum(activity.values()) / _TELLING_ACTIVITY)
+        self.stray *= 1 - explained  # in doubt it is the holders', which is the safe side
+        mean = self.idle + self.stray + sum(part.watts * share for part, share in activity.items())
+        latest = self.idle + self.stray + sum(part.watts for part in activity if part.is_at_work)
         surprise = watts - sorted((mean, latest, watts))[1]
         unsettled = {part for part in activity if not part.is_at_work or part.start > now - span - _SETTLING_SECONDS}
         if not unsettled:
             self.variance += _NOISE_GAIN * (surprise * surprise - self.variance)
-        if not activity or watts < self.idle:
+        if watts < self.idle:
             self.idle += _GAIN * (watts - self.idle)
+        elif not activity and watts < _STILL_IDLE * self.idle:
+            self.idle += _NOISE_GAIN * (watts - self.idle)
+        if not activity:
+            self.stray = max(self.stray + _GAIN * (watts - self.idle - self.stray), 0.0)
         weights = {
             part: share * part.units * (_UNSETTLED_WEIGHT if part in unsettled else 1)
             for part, share in activity.items()
             if surprise > 0 or part.watts
         }
-        per_weight = weights and surprise * min(1, sum(activity.values()) / _TELLING_ACTIVITY) / sum(weights.values())
+        per_weight = weights and surprise * explained / sum(weights.values())
         for part, share in activity.items():
             more = max((per_weight or 0.0) * weights.get(part, 0.0), -part.watts * share)
             part.joules = max(0.0, part.joules + more * seconds)
@@ -102,6 +115,7 @@ class Meter:
                 part.watts += more * (_UNSETTLED_GAIN if part in unsettled else _GAIN)
             if part not in unsettled:
                 part.has_taught = True
+                part.peaks.observe(part.watts, now)
                 part.learned.observe(part.watts / part.units, 1.0, now)
             elif part.has_left and not part.has_taught:
                 part.has_taught, weight = True, min(1.0, (part.end - part.start) / _TELLING_SECONDS)
