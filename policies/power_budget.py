@@ -25,7 +25,7 @@ class PowerBudget:
 
     def __init__(
         self,
-        watts: Watts | Mapping[Any, Watts] | Iterable[tuple[Time, Watts]],
+        watts: Watts | Mapping[Any, Any] | Iterable[tuple[Time, Watts]],
         *,
         node_watts: Watts | None = None,
         core_watts: Watts | None = None,

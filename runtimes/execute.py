@@ -20,7 +20,7 @@ from rhapsody.messages.allocation import Grant, Place
 from rhapsody.messages.control import Aborted
 from rhapsody.messages.evidence import SOME_FUNCTION, Evidence
 from rhapsody.messages.tasks import Attempt, Outcome, Run
-from rhapsody.messages.values import STOPPED, STOPPED_ITSELF, Failure, Value
+from rhapsody.messages.values import AND_THEN, STOPPED, STOPPED_ITSELF, Failure, Value
 from rhapsody.node import enforce
 from rhapsody.runtimes import pools, workdir
 from rhapsody.runtimes.job_signals import JobSignals
@@ -163,10 +163,13 @@ class Executor:
             if here._parent:
                 value = here._parent.finish(value)
         except BaseException as error:
-            if here._saw_stopping:
-                return replace(STOPPED_ITSELF)
             traceback = error.__traceback__
-            return failures.raised(error.with_traceback(traceback and traceback.tb_next), place)
+            failure = failures.raised(error.with_traceback(traceback and traceback.tb_next), place)
+            if not here._saw_stopping:
+                return failure
+            if isinstance(error, SystemExit):
+                return replace(STOPPED_ITSELF)
+            return Failure("walltime", STOPPED_ITSELF.message + AND_THEN + failure.message, failure.detail)
         finally:
             here._end()
             self._streams.reset()

@@ -81,3 +81,19 @@ def test_a_task_that_hangs_is_caught_even_after_it_was_asked_to_grow():
         other = s.submit(until, Path("started").exists)
         until(other.running)
         assert s.submit(rh.Task(function=hang_at_first, ranks=(1, 2), retries=1)).result(60) == [None, None]
+
+
+def test_an_error_while_it_saves_is_told(capfd):
+    def fail_to_save():
+        here = rh.context()
+        while here.attempt == 1 and not here.comm.allreduce(here.stopping):
+            Path("started").touch()
+            time.sleep(0.01)
+        if here.attempt == 1 and here.stopping and here.rank == 1:
+            raise OSError("the disk is full")
+
+    with rh.Session("run", cores=2) as s:
+        s.submit(rh.Task(function=fail_to_save, ranks=2))
+        until(Path("started").exists)
+        s.submit(rh.Task(function=abs, priority=1), -1)
+    assert "was told to stop for task 2 'abs', and raised OSError: the disk is full" in capfd.readouterr().err

@@ -10,7 +10,7 @@ import pytest
 
 import rhapsody as rh
 from rhapsody.policies import PowerBudget
-from support import cli
+from support import MOCK_SERVER, cli, until
 
 
 def simulated(source, *options):
@@ -135,8 +135,40 @@ def test_a_recorded_script_waits_for_its_rounds_also_after_a_resume():
         campaign(2)
     own, wide = simulated("run", "--nodes", "1,8")
     assert own["makespan"] == pytest.approx(2 * wide["makespan"], rel=0.2) and wide["makespan"] > 2
-    assert (own["tasks"], own["left_out"]) == (10, {"they did not run to an end": 1})
+    assert (own["tasks"], own["left_out"]) == (10, {"did not run to an end": 1})
     assert own["joules"] == pytest.approx(200 * own["makespan"] * own["utilization"] + 10 * own["makespan"], rel=0.05)
     with suppress(rh.TaskFailed):
         campaign(3)
     assert simulated("run")["tasks"] == 14
+
+
+def test_a_recorded_parent_lends_its_core_to_each_round_of_children():
+    def parent():
+        time.sleep(0.5)
+        for _ in range(2):
+            for child in [rh.context().submit(time.sleep, 0.5) for _ in range(4)]:
+                child.result()
+
+    with rh.Session("run", cores=2) as s:
+        s.submit(abs, s.submit(lambda _: 1, s.submit(parent)))
+    own, wide = simulated("run", "--nodes", "1,2")
+    assert own["tasks"] == 11 and own["makespan"] - wide["makespan"] == pytest.approx(1, abs=0.25)
+
+
+def test_a_recorded_service_holds_its_cores_only_until_it_was_stopped():
+    with rh.Session("run", cores=2) as s:
+        for name in "ab":
+            server = s.start(rh.Service(name, command=MOCK_SERVER, cores=2))
+            until(lambda server=server: server.replicas)
+            server.stop()
+            s.submit(rh.Task(command=["sleep", "0.2"], cores=2)).result()
+    result = simulated("run")
+    assert (result["tasks"], result["left_out"]) == (2, {}) and result["utilization"] > 0.8
+
+
+def test_a_workflow_file_in_json_with_a_pool_that_grows():
+    task = {"function": "builtins:print", "args": ["{n}"], "runtime": "pool", "estimate": 100}
+    pool = {"runtime": "dask", "replicas": [1, 4]}
+    flow = {"services": {"pool": pool}, "tasks": {"t": task | {"for_each": {"n": [1, 2, 3, 4]}}}}
+    Path("flow.json").write_text(json.dumps(flow))
+    assert 100 < simulated("flow.json", "--nodes", 1, "--cores", 4)["makespan"] < 110

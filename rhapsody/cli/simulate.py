@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from math import inf
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,6 +65,8 @@ def _apply_budget(workload: Workload, limit: float | None, given: Rating, of_sit
     """The command line goes before the source, and that before the site."""
     stated = next((policy for policy in workload.policies if getattr(policy, "kind", "") == "power"), None)
     rating = given.over(getattr(stated, "rating", workload.idle)).over(of_site)
+    if (rating.idle_gpu_watts or 0) > (inf if rating.gpu_watts is None else rating.gpu_watts):
+        raise SpecError("--idle-gpu-watts is more than --gpu-watts, which is what a GPU draws at work")
     if stated or limit is not None:
         if rating == Rating():
             raise SpecError(
@@ -138,7 +141,7 @@ def _remarks(results: list[Prediction]) -> list[str]:
     """Those that hold for every size are said once."""
     each = {
         result.nodes: [
-            *(f"{many:,} left out, since {why}" for why, many in result.left_out.items()),
+            *(f"{many:,} left out: {why}" for why, many in result.left_out.items()),
             *filter(None, [*result.notes, result.refusal]),
         ]
         for result in results

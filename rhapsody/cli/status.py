@@ -28,7 +28,6 @@ def _status(history: History, counts: Counts) -> dict[str, Any]:
     progress, live = history.progress, history.state == "running"
     services = to_builtins(progress.services) if progress else {}
     for service in services.values():
-        del service["shape"]
         if not live and service["state"] != "failed":
             service.update(state="stopped", ready=0, wanted=0)
     return {

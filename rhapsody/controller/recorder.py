@@ -8,7 +8,8 @@ from pathlib import Path
 from rhapsody.journal.log import JournalWriter
 from rhapsody.journal.tally import Tallier
 from rhapsody.messages.power import PowerStatus
-from rhapsody.messages.records import Progress, Record, RunEnded, Submitted
+from rhapsody.messages.records import Progress, Record, RunEnded, ServiceSized, Submitted
+from rhapsody.messages.services import Routes, ServicePlan
 from rhapsody.messages.tasks import FIRST_CHILD, Fulfil, Outcome, Submit
 from rhapsody.messages.values import Value
 
@@ -27,6 +28,7 @@ class Recorder:
         self._offsets = array("q")
         self._child_offsets = array("q")
         self._progress: Progress | None = None
+        self._sizes: dict[str, tuple[int, int]] = {}
 
     def record(self, record: Record) -> int:
         """Gives the record's offset."""
@@ -41,11 +43,16 @@ class Recorder:
         tasks = [(given.task, given.key, given.needs + given.after) for given in submissions]
         record = Submitted(time.time(), template.name, template.shape, tasks, writes, {}, reasons)
         record.priority, record.estimate, record.pool = template.priority, template.estimate, template.pool
-        record.group = group
+        record.group, record.parent = group, submit.parent[0] if submit.parent else 0
         if writes or template.restart:
             record.lineages = {given.task: given.lineage.name for given in submissions if given.lineage}
         self._journal.append(record)
         self._tallier.submitted(record)
+
+    def routed(self, routes: Routes, plan: ServicePlan) -> None:
+        if self._sizes.get(plan.name) != (size := (routes.least, routes.most)):
+            self._sizes[plan.name] = size
+            self._journal.append(ServiceSized(time.time(), plan.name, plan.shape, *size, plan.priority, plan.is_pool))
 
     def settled(self, outcomes: list[Outcome]) -> None:
         self._tallier.settled(outcomes)

@@ -10,7 +10,7 @@ from rhapsody.controller.clients import Clients
 from rhapsody.controller.recorder import Recorder
 from rhapsody.controller.resume.intake import Intake
 from rhapsody.core.core import Core
-from rhapsody.messages import control, records, tasks
+from rhapsody.messages import control, records, services, tasks
 from rhapsody.messages.base import Message
 
 if TYPE_CHECKING:
@@ -93,6 +93,8 @@ class Rounds:
                 self._recorder.settled(command.outcomes)
                 if not self.advance.is_certain:
                     self.advance.on_outcomes(command.outcomes)
+            elif isinstance(command, services.Routes):
+                self._recorder.routed(command, self._core.supervisor.services[command.service].plan)
             elif isinstance(command, records.Started | records.Retried):
                 self._recorder.record(command)
                 if isinstance(command, records.Retried):

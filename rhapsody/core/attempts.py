@@ -17,7 +17,7 @@ from rhapsody.messages.control import Notice
 from rhapsody.messages.power import Usage
 from rhapsody.messages.records import Retried, Started
 from rhapsody.messages.tasks import Kill, Outcome, Report
-from rhapsody.messages.values import CANCELLED, STOPPED, STOPPED_ITSELF, Failure
+from rhapsody.messages.values import AND_THEN, CANCELLED, STOPPED, STOPPED_ITSELF, Failure
 from rhapsody.messages.watch import Condemn
 from rhapsody.specs.units import format_duration
 
@@ -147,7 +147,7 @@ class Attempts:
         if outcome.failure is None and (plan := task.template.restart) and plan.can_be_told:
             # A rank on another node may have been told before the task's worker knew.
             outcome.value, outcome.failure = None, STOPPED
-        elif outcome.task in self._walltime.saw_stopping:
+        elif outcome.task in self._walltime.saw_stopping and (self._walltime.stop or not outcome.failure):
             outcome.value, outcome.failure = None, STOPPED_ITSELF
         self._walltime.saw_stopping.discard(outcome.task)
 
@@ -156,11 +156,10 @@ class Attempts:
         task.stops, task.stop_seconds = task.stops + 1, now - asked.since
         task.ran += outcome.end - outcome.start - (outcome.usage.paused if outcome.usage else 0.0)
         message, detail = f"stopped {asked.purpose}", ""
-        if outcome.failure.reason != "walltime":
+        error = outcome.failure.message
+        if error := error.partition(AND_THEN)[2] if outcome.failure.reason == "walltime" else error:
             task.bad_stops += 1
-            how = (
-                f"was ended after {format_duration(task.stop_seconds)}" if asked.is_killed else outcome.failure.message
-            )
+            how = f"was ended after {format_duration(task.stop_seconds)}" if asked.is_killed else error
             message, detail = f"{_BAD_STOP} {asked.purpose}, and {how}", outcome.failure.detail
         outcome.failure = Failure("preempted", message, detail)
 

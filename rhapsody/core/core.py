@@ -1,7 +1,7 @@
 """The rules of a run, one handler per event."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rhapsody.core.attempts import Attempts
 from rhapsody.core.cancellations import Cancellations
@@ -12,7 +12,6 @@ from rhapsody.core.fit import Fit
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.pools import Pools
-from rhapsody.core.power.budget import Budget
 from rhapsody.core.power.metering import Metering
 from rhapsody.core.preemption import Preemption
 from rhapsody.core.quarantine import Quarantine
@@ -33,6 +32,9 @@ from rhapsody.messages.power import Reading
 from rhapsody.messages.records import Progress
 from rhapsody.messages.tasks import Fulfil, Lend, Promise, Report, Run, Settled, Submit, SubmitTogether, Template
 from rhapsody.messages.values import CANCELLED, Failure
+
+if TYPE_CHECKING:
+    from rhapsody.core.power.budget import Budget
 
 
 class Core:
@@ -111,6 +113,8 @@ class Core:
 
     def set_budget(self, policy: PowerPolicy, now: float) -> list[Message]:
         """Raises `SpecError`, and then changes nothing. The policy's schedule counts from now."""
+        from rhapsody.core.power.budget import Budget
+
         account, notices = self.metering.for_budget(policy, now)
         parts = self.metering, self.tasks, self.leases, self.scheduler, self.extras, self.preemption
         self.budget = Budget(policy, account, *parts, self._waiting_tasks, now)

@@ -5,25 +5,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rhapsody.core.habits import Habit, Habits
 from rhapsody.core.ledger import Ledger
-from rhapsody.core.power.account import Holder, PowerAccount
 from rhapsody.core.states import TaskState
 from rhapsody.core.steps import Steps
 from rhapsody.messages.allocation import GPU_UNITS, Grant, Shape
 from rhapsody.messages.tasks import Attempt, Recall, Run, Steer, Template
+
+if TYPE_CHECKING:
+    from rhapsody.core.power.account import Holder, PowerAccount
 
 AHEAD_SECONDS = 0.01
 """How much work a lease holds, by what its tasks have been seen to take."""
 MOST_AHEAD = 512
 
 
-@dataclass(slots=True)
-class Asked:
+class Asked(Struct):
     """A task has been told to stop, so that it can go on later or at another size."""
 
     task: int
@@ -57,7 +59,7 @@ class Lease:
     lending: bool = False
     announced: tuple[int, int] | None = None
     """The last task and attempt that the journal has as started."""
-    holder: Holder | None = None
+    holder: "Holder | None" = None
     asked: Asked | None = None
     paused_since: float | None = None
     paused_for: float = 0.0

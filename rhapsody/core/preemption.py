@@ -132,9 +132,8 @@ class Preemption:
         ledger.drop_claims()
         leaving = list(asked)
         if now - min(self._waiting_since.values()) < 2 * cost:  # until then, what should end first is worth the wait
-            leases = self._leases.by_id.values()
-            leaving += (lease for lease in leases if not lease.asked and lease.expected_end(now) <= now + cost)
-            victims = [victim for victim in victims if all(lease.expected_end(now) > now + cost for lease in victim)]
+            leaving += (lease for lease in self._leases.by_id.values() if _ends_within(lease, cost, now))
+            victims = [victim for victim in victims if not any(_ends_within(lease, cost, now) for lease in victim)]
         replicas = [
             (replica.shape, replica.grant) for replica in self._supervisor.replicas.values() if replica.stopping
         ]
@@ -264,6 +263,14 @@ class Preemption:
         if scheduler.allowance:
             return 0 if self._leases.paused else min(more, scheduler.allowance.spare_ranks(task))
         return more
+
+
+def _ends_within(lease: Lease, seconds: float, now: float) -> bool:
+    """A young task of unknown length may be a short one, unless it is made to be stopped."""
+    task = lease.running
+    if (task.heeded or task.template.restart) and lease.habit.expected(task.template.estimate) is None:
+        return False
+    return not lease.asked and lease.expected_end(now) <= now + seconds
 
 
 def _holdings(leases: Iterable[Lease]) -> list[tuple[Shape, Grant]]:

@@ -98,8 +98,8 @@ class ServiceState:
     def status(self) -> ServiceStatus:
         if self.closed:
             cause = self.closed.message if self.failed else ""
-            return ServiceStatus("failed" if self.failed else "stopped", 0, 0, cause, self.plan.shape)
-        return ServiceStatus("ready" if self.ready else "starting", len(self.ready), self.target, "", self.plan.shape)
+            return ServiceStatus("failed" if self.failed else "stopped", 0, 0, cause)
+        return ServiceStatus("ready" if self.ready else "starting", len(self.ready), self.target)
 
 
 class Layout:

@@ -40,6 +40,19 @@ class Submitted(Message):
     pool: str | None = None
     group: int = 0
     """The first of the tasks that were submitted together with these."""
+    parent: int = 0
+
+
+class ServiceSized(Message):
+    """A service has been started, scaled or, with 0 replicas, stopped."""
+
+    time: float
+    name: str
+    shape: Shape
+    least: int
+    most: int
+    priority: int
+    is_pool: bool
 
 
 class Replayed(Message):
@@ -86,8 +99,6 @@ class ServiceStatus(Struct):
     ready: int
     wanted: int
     cause: str = ""
-    shape: Shape = Shape()
-    """Of a replica."""
 
 
 class Progress(Message):
@@ -140,6 +151,7 @@ class Seal(Message):
 Record = (
     RunStarted
     | Submitted
+    | ServiceSized
     | Replayed
     | Answered
     | Started

@@ -72,6 +72,8 @@ CANCELLED = Failure("cancelled", "was cancelled")
 ENDED_WITH_THE_RUN = Failure("unavailable", "ended with the run")
 STOPPED = Failure("walltime", "was stopped before it had finished, since the run was out of time")
 STOPPED_ITSELF = Failure("walltime", "stopped early, since it saw that the run was out of time")
+AND_THEN = ", and then "
+"""Joins that message to an error that the task raised while it stopped."""
 
 
 def timed_out(seconds: float, node: str) -> Failure:

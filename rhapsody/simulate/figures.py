@@ -15,7 +15,7 @@ class Figures:
 
     def __init__(self) -> None:
         self.ended = self.done = 0
-        self.waits = self.slowdowns = self.gpu_unit_seconds = self.last_end = 0.0
+        self.waits = self.slowdowns = 0.0
         self.left_out: Counter[str] = Counter()
         self.first_refusal = ""
         self.starts: dict[int, float] = {}
@@ -29,17 +29,20 @@ class Figures:
         self.starts[work.id] = now
 
     def on_end(self, work: Work, failure: Failure | None, now: float) -> None:
-        self.ended += 1
+        self.ended += work.origin == "script"
         ready = self._ready.pop(work.id)
+        if work.origin == "part":
+            self.ends[work.id] = now
+            return
         if failure:
             is_own = failure.reason != "dependency"
-            self.left_out["they do not fit" if is_own else "they depend on one that does not fit"] += 1
+            self.left_out["no room at this size" if is_own else "a dependency was left out"] += 1
             if is_own and not self.first_refusal:
                 self.first_refusal = f"task {work.template.name!r} {failure.message}"
             return
         for other in work.after:
             ready = max(ready, self.ends.get(other, ready))
-        self.ends[work.id] = self.last_end = now
+        self.ends[work.id] = now
         start = self.starts[work.id]
         seconds = now - start if work.template.shape.most_ranks else work.seconds
         self.done += 1

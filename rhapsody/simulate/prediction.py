@@ -44,13 +44,11 @@ def predict(workload: Workload, nodes: list[NodeInfo], rating: Rating) -> Predic
     result = Prediction(nodes=len(nodes), cores=cores, gpus=gpus, left_out=left_out, notes=notes)
     try:
         run = Simulation(nodes, workload.policies, rating, workload.is_measured, workload.services_watts)
-        for plan in workload.services:
-            run.start(plan)
+        run.play(workload.steps)
+        run.run()
     except SpecError as error:
         result.refusal = str(error)
         return result
-    run.play(workload.works)
-    run.run()
     figures = run.figures
     left_out.update(figures.left_out)
     if not figures.done:
@@ -63,8 +61,7 @@ def predict(workload: Workload, nodes: list[NodeInfo], rating: Rating) -> Predic
     result.node_hours = len(nodes) * run.now / 3600
     result.utilization = progress.core_seconds / (progress.core_seconds_offered or 1)
     if gpus:
-        kept = sum(plan.shape.gpu_units * (plan.shape.ranks or 1) * plan.replicas for plan in workload.services)
-        result.gpu_utilization = (figures.gpu_unit_seconds / (run.now or 1) + kept) / GPU_UNITS / gpus / len(nodes)
+        result.gpu_utilization = run.gpu_unit_seconds() / GPU_UNITS / (gpus * len(nodes) * run.now or 1)
     if run.grid:
         result.joules = run.grid.joules
         result.over_budget = run.grid.seconds_over / (run.now or 1) if run.core.budget else None

@@ -19,7 +19,8 @@ from rhapsody.messages.power import Rating
 from rhapsody.messages.values import ENDED_WITH_THE_RUN, Failure
 from rhapsody.simulate.figures import Figures
 from rhapsody.simulate.grid import Grid
-from rhapsody.simulate.workload import Work
+from rhapsody.simulate.script import Script
+from rhapsody.simulate.workload import Sizing, Work
 
 _TICK_SECONDS, _QUIET_SHARE = 0.25, 0.2
 """Ticks thin out while nothing happens, to this share of the time for which that has been so."""
@@ -63,8 +64,9 @@ class Simulation:
         self._agenda: list[tuple[float, int, Callable[[], None] | _Runner]] = []
         self._serials = count(1)
         self._inbox: list[Message] = []
-        self._script: deque[Work] = deque()
-        self._script_waits = False
+        self._script = Script(self, ())
+        self._gpu_unit_seconds = 0.0
+        self._has_elastic_pools = False
         self._tick_at, self._last_change = inf, 0.0
         if budget:
             self.core.metering.begin(self.grid.sensors if self.grid else {}, rating, 0.0)
@@ -78,10 +80,8 @@ class Simulation:
     def tell(self, event: Message) -> None:
         self._inbox.append(event)
 
-    def play(self, works: Sequence[Work]) -> None:
-        """Submits each when it is due."""
-        self._script += works
-        self._await_next_submit()
+    def play(self, steps: Sequence[Work | Sizing]) -> None:
+        self._script = Script(self, steps)
 
     def submit(self, works: Sequence[Work]) -> None:
         for work in works:
@@ -97,18 +97,29 @@ class Simulation:
             self._inbox += [tasks.SubmitTogether(submits)] if group else submits
 
     def start(self, plan: services.ServicePlan) -> None:
-        commands = self.core.handle(control.StartService(0, plan), self.now)
+        self._has_elastic_pools |= plan.is_pool and plan.most > plan.replicas
+        self.ask(plan.name, control.StartService(0, plan))
+
+    def ask(self, service: str, question: control.Question) -> None:
+        """After all that has been submitted so far. Raises `SpecError` if it is refused."""
+        self._round()
+        commands = self.core.handle(question, self.now)
         for command in commands:
             if isinstance(command, control.Reply) and command.failure:
-                raise SpecError(f"service {plan.name!r} {command.failure.message}")
+                raise SpecError(f"service {service!r} {command.failure.message}")
         self._carry_out(commands)
+        self._round()
+
+    def gpu_unit_seconds(self) -> float:
+        """Of tasks and replicas."""
+        return self._gpu_unit_seconds + self.now * sum(map(_gpu_units, self._replicas.values()))
 
     def run(self, until: float = inf) -> None:
         """Until that time, or else until every task has ended."""
         core, agenda = self.core, self._agenda
         while True:
             self._round()
-            if until == inf and not (core.tasks.unfinished or self._script):
+            if until == inf and not (core.tasks.unfinished or self._script.steps):
                 break
             due = min(agenda[0][0] if agenda else inf, self._tick_at)
             if due > until:
@@ -150,7 +161,7 @@ class Simulation:
             self._carry_out(core.decide(now))
             if not self._inbox:
                 break
-        if core.budget or core.leases.savers:
+        if core.budget or core.leases.savers or self._has_elastic_pools:
             self._tick_at = min(self._tick_at, now + max(_TICK_SECONDS, _QUIET_SHARE * (now - self._last_change)))
 
     def _tick(self) -> None:
@@ -236,7 +247,7 @@ class Simulation:
         outcome = tasks.Outcome(attempt.task, attempt.number, run.grant[0].node, runner.start, self.now, value, failure)
         self._inbox.append(tasks.Report(run.lease, [outcome], []))
         if run.template.shape.gpu_units and not run.replica:
-            self.figures.gpu_unit_seconds += run.template.shape.gpu_units * len(run.grant) * (self.now - runner.start)
+            self._gpu_unit_seconds += run.template.shape.gpu_units * len(run.grant) * (self.now - runner.start)
         if runner.pending:
             self._begin(runner)
             self._watch_for_overdue(runner)
@@ -248,20 +259,7 @@ class Simulation:
             self.figures.on_end(self._works.pop(outcome.task), outcome.failure, self.now)
             if self._left:
                 self._left.pop(outcome.task, None)
-        if self._script_waits:
-            self._await_next_submit()
-
-    def _await_next_submit(self) -> None:
-        self._script_waits = bool(self._script) and self._script[0].ended > self.figures.ended
-        if self._script and not self._script_waits:
-            self.at(self.now + self._script[0].delay, self._submit_next)
-
-    def _submit_next(self) -> None:
-        script, batch = self._script, [self._script.popleft()]
-        while script and not script[0].delay and script[0].ended <= self.figures.ended:
-            batch.append(script.popleft())
-        self.submit(batch)
-        self._await_next_submit()
+        self._script.on_ends()
 
     def _draw_for_replica(self, command: Message) -> None:
         if isinstance(command, services.StartReplica):
@@ -270,13 +268,19 @@ class Simulation:
             start = self._replicas.pop(command.replica)
         else:
             return
+        sign = +1 if start is command else -1
+        self._gpu_unit_seconds -= sign * _gpu_units(start) * self.now
         if self.grid:
-            self.grid.draw(start.plan.shape, start.grant, None, +1 if start is command else -1, self.now)
+            self.grid.draw(start.plan.shape, start.grant, None, sign, self.now)
 
     def _change_limit(self, watts: float) -> None:
         assert self.grid
         self.grid.advance(self.now)
         self.grid.limit, self._last_change = watts, self.now
+
+
+def _gpu_units(start: services.StartReplica) -> int:
+    return start.plan.shape.gpu_units * len(start.grant)
 
 
 def _speed(runner: _Runner, work: Work) -> float:

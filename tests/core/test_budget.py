@@ -62,6 +62,22 @@ def test_tasks_start_by_what_their_name_draws_and_a_new_name_is_tried_singly():
     assert len(run.core.leases.by_id) == 8 and run.grid.seconds_over == 0
 
 
+def test_tasks_that_each_have_a_new_name_count_with_the_most_that_any_has_drawn():
+    run = Measured(IDLE + 90)
+    for number in range(24):
+        run.add(f"task {number}", 35, 3)
+    run.run()
+    assert run.grid.seconds_over == 0 and run.now < 24 * 3 / 2 + 5
+
+
+@pytest.mark.parametrize("seconds", [0.3, 0.5, 1, 2])
+def test_short_tasks_are_learned_too(seconds):
+    run = Measured(IDLE + 90)
+    run.add("short", 40, seconds, many=60)
+    run.run()
+    assert run.grid.seconds_over < 0.05 * run.now and run.now < 1.2 * 60 * seconds / 2 and not run.notices
+
+
 def test_a_generous_budget_holds_nothing_back():
     run = Measured("1 MW")
     run.add("new", 60, 100, many=8)
@@ -125,13 +141,14 @@ def test_an_elastic_task_shrinks_for_a_low_budget_and_grows_when_it_rises():
     run.add("solver", 50, 2000, ranks=(1, 8))
     run.run()
     assert [len(sent.grant) for sent in run.sent(Run)] == [8, 3, 8] and run.grid.seconds_over < 1
+    assert not run.notices
 
 
 def test_a_task_that_is_too_much_is_reported_and_runs_in_turns_within_the_mean():
     run = Measured(IDLE + 100)
     run.add("huge", 200, 100, many=2)
     run.run()
-    assert "W, which the budget of 200 W lacks beside the 100 W" in run.notices[0]
+    assert "W, but the budget of 200 W leaves tasks only 100 W" in run.notices[0]
     assert run.figures.done == 2 and run.grid.joules / run.now == pytest.approx(IDLE + 100, rel=0.1)
 
 

@@ -32,6 +32,15 @@ def test_it_shrinks_for_a_higher_priority_and_grows_back_at_no_cost_in_retries()
     assert sizes(run, solver) == [8, 4, 8] and run.state(solver) == "done"
 
 
+def test_a_program_that_has_only_just_started_gives_way_too():
+    run = Cluster(node("n1", 1))
+    run.submit("program", restart=RestartPlan("*", (), 10, None, 5.0, None))
+    run.settle()
+    urgent = run.submit("urgent", priority=1)
+    run.wait(1.5)
+    assert run.state(urgent) == "running"
+
+
 def test_a_task_of_fixed_size_waits_and_keeps_its_turn():
     run, task = running_solver(ranks=8)
     later, urgent = run.submit(cores=8), run.submit("urgent", priority=1)

@@ -22,7 +22,7 @@ def machine(tmp_path, monkeypatch):
     """Has a clock that moves only with `write`."""
     monkeypatch.setattr(sysfs, "SYS", str(tmp_path))
     state = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic=lambda: state.now))
+    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic=lambda: state.now, sleep=lambda _: None))
 
     def write(files, seconds=1.0):
         state.now += seconds

@@ -8,6 +8,7 @@ from rhapsody.controller.checkpoints.series import Step
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Grant
 from rhapsody.messages.checkpoints import CheckPart, Cut, Found, Source
+from rhapsody.specs.units import count
 
 
 class StepLost(Exception):
@@ -94,5 +95,5 @@ class Restoring:
             "storage" if not part.copies else "memory" if part.copies[0].writer else "a partner's copy"
             for part in step.parts.values()
         }
-        resized = "" if self._cuts is None else f" of {len(step.parts)} ranks, now on {len(self._nodes)}"
+        resized = "" if self._cuts is None else f" of {count(len(step.parts), 'rank')}, now on {len(self._nodes)}"
         return f"{resized}, read from {' and '.join(sorted(levels))}"

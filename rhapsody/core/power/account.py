@@ -20,7 +20,6 @@ _PROMISE_SECONDS = 30.0
 _MEAN_SECONDS = 1.0
 """A shorter attempt may have been charged for its lease's start too."""
 _MOST_GAPS = 3
-_UNKNOWN = "no sensor was looked for"
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +65,7 @@ class PowerAccount:
         self.joules_by_service: defaultdict[str, float] = defaultdict(float)
         self._meters: dict[str, list[Meter]] = {}
         for name, account in ledger.accounts.items():
-            found = sensors.get(name) or [Sensor("", True, account.info.gpus, trouble=_UNKNOWN)]
+            found = sensors.get(name) or _without_sensors(account.info.gpus)
             self._meters[name] = [Meter(name, sensor, len(account.info.cores), now) for sensor in found]
         every = [meter for meters in self._meters.values() for meter in meters]
         self._gaps = {meter: None for meter in every if meter.trouble}
@@ -78,8 +77,11 @@ class PowerAccount:
         """No sensor tells a task's cores from its GPUs."""
         limits = ((sensor.limit - sensor.watts) / len(sensor.gpus) for sensor in sensed if sensor.limit)
         self._gpu_limit = max(limits, default=None)
-        self._highest = [0.0, 0.0]
+        self._highest = Peaks(), Peaks()
         """Of any name, for a core and for a GPU."""
+        self._unknown: set[Part] = set()
+        """At work, under names that have not been measured."""
+        self._tried = 0
         self._variance, self._now, self._has_estimated = 0.0, now, False
         self._failing: dict[Meter, None] = {}
         self._reported: set[Meter] = set()
@@ -89,6 +91,15 @@ class PowerAccount:
     @property
     def noise(self) -> float:
         return sqrt(max(self._variance, 0.0))
+
+    @property
+    def untried(self) -> int:
+        return len(self._unknown)
+
+    @property
+    def may_try_another_name(self) -> bool:
+        """One at first, and one more at a time for each that has been tried."""
+        return len(self._unknown) <= self._tried
 
     def rate(self, rating: Rating, now: float) -> None:
         self._pass(now)
@@ -151,9 +162,10 @@ class PowerAccount:
                 part.end = now
 
     def close(self, holder: Holder, now: float) -> None:
+        self._tried += not self._unknown.isdisjoint(holder.parts)
         self.set_at_work(holder, False, now)
         for part in holder.parts:
-            part.has_left = part.learned.has_ended = True
+            part.leave(now)
             if not part.meter.sensor.kind:
                 del part.meter.parts[part]
 
@@ -171,6 +183,7 @@ class PowerAccount:
         meters = (meter for meter in self._meters.get(event.node, ()) if meter.sensor.kind)
         for meter, watts in zip(meters, event.watts, strict=False):
             before, seconds = self.watts, now - meter.read_at
+            unknown = [part for part in meter.parts if part in self._unknown]
             self._withdraw(meter, now)
             was_measured, meter.trouble = meter.is_measured, f"{meter.sensor.kind} {watts}" * isinstance(watts, str)
             if isinstance(watts, str):
@@ -183,6 +196,10 @@ class PowerAccount:
                 self._gaps.pop(meter, None)
                 self._failing.pop(meter, None)
                 meter.read(watts, now)
+                self._tried += sum(part.learned.is_known for part in unknown)
+                for part in meter.parts:
+                    if part.has_taught:
+                        self._highest[bool(part.gpus)].observe(part.learned.mean, now)
             meter.forget_those_gone(now)
             self._deposit(meter, now)
             if was_measured and meter.is_measured:
@@ -245,16 +262,15 @@ class PowerAccount:
 
     def _has_stand_in(self, of_gpu: bool) -> bool:
         """While a sensor fails, to wait for a measurement could be to wait for good."""
-        return self._nameplate(of_gpu) is not None or bool(self._failing and self._highest[of_gpu])
+        return self._nameplate(of_gpu) is not None or bool(self._failing and self._highest[of_gpu].over(0.0, self._now))
 
     def _expected(self, learned: Learned, of_gpu: bool, now: float) -> float:
         if not (self.senses_gpus if of_gpu else self.senses_cores):
             return self._nameplate(of_gpu) or 0.0
         if learned.is_trusted(now):
-            self._highest[of_gpu] = max(self._highest[of_gpu], learned.mean)
             return learned.expected(now)
         nameplate = self._nameplate(of_gpu)
-        return max(learned.expected(now), self._highest[of_gpu] if nameplate is None else nameplate)
+        return max(learned.expected(now), self._highest[of_gpu].over(0.0, now) if nameplate is None else nameplate)
 
     def _pass(self, now: float) -> None:
         self.joules += self.watts * (now - self._now)
@@ -281,7 +297,10 @@ class PowerAccount:
         self._variance += sign * meter.variance
 
     def _count(self, part: Part, sign: int, now: float) -> None:
+        self._unknown.discard(part)
         if sign > 0:
+            if part.meter.sensor.kind and not part.learned.is_known:
+                self._unknown.add(part)
             part.committed = part.need(now)
             if part.meter.sensor.kind and now - part.start < _PROMISE_SECONDS:
                 promised = part.promised
@@ -292,6 +311,11 @@ class PowerAccount:
         self.committed += sign * part.committed
         if not part.meter.is_measured:
             self.watts += sign * part.watts
+
+
+def _without_sensors(gpus: tuple[str, ...]) -> list[Sensor]:
+    parts = [(True, ()), (False, gpus)] if gpus else [(True, gpus)]
+    return [Sensor("", has_cores, ids, trouble="there is no sensor") for has_cores, ids in parts]
 
 
 def _at_work(parts: Iterable[Part]) -> list[Part]:

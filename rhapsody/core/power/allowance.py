@@ -90,9 +90,10 @@ class Allowance:
         """Tasks of a name that has not been measured start one by one, and then in doubling numbers."""
         for draw, shape in self._draws(task):
             most = shape.cores * _BEYOND_ANY_CORE + shape.gpu_units / GPU_UNITS * _BEYOND_ANY_GPU
-            if (draw.holders + 1) * (shape.ranks or 1) * most > self.headroom:
-                for learned, has_nameplate in self._account.doubts(draw, shape, self._now):
-                    if not has_nameplate and draw.holders + 1 > learned.most_at_once(self._now):
+            if (max(draw.holders, self._account.untried) + 1) * (shape.ranks or 1) * most > self.headroom:
+                for learned, has_stand_in in self._account.doubts(draw, shape, self._now):
+                    is_one_too_many = not (learned.is_known or self._account.may_try_another_name)
+                    if not has_stand_in and (is_one_too_many or draw.holders + 1 > learned.most_at_once(self._now)):
                         return True
         return False
 
@@ -124,17 +125,20 @@ class Allowance:
     def has_lower_at_work(self, priority: float) -> bool:
         return any(many and theirs < priority for theirs, many in self._account.at_work.items())
 
-    def explain(self, watts: float) -> str:
+    def explain(self, watts: float, may_shrink: bool = False) -> str:
         """Why so many cannot be had."""
         need, budget = f"it draws about {format_watts(watts)}", f"the budget of {format_watts(self.limit)}"
         if not self.is_too_much(watts):
             if watts <= self.headroom:
                 return f"tasks that were paused for {budget} go first"
             return f"{need}, and {format_watts(max(self.headroom, 0.0))} of {budget} are free"
-        idle = f"the {format_watts(self.floor)} that the allocation draws with no task"
-        cause = (
-            f"{budget} is under {idle}" if self.floor > self.limit else f"{need}, which {budget} lacks beside {idle}"
-        )
+        idle, room = format_watts(self.floor), self.limit - self.floor
+        if room < 0:
+            cause = f"{budget} is under the {idle} that the allocation draws with no task"
+        else:
+            cause = f"{need}, but {budget} leaves tasks only {format_watts(room)}"
+        if may_shrink:
+            return f"{cause}. It will go on with fewer ranks"
         if (seconds := self.rises_in(watts)) is not None:
             return f"{cause}. The budget rises in {format_duration(seconds)}"
         return f"{cause}. It runs in turns, over the budget, when no other task draws. Raise the budget"
@@ -142,7 +146,7 @@ class Allowance:
     def explain_trial(self, name: str) -> str:
         if gap := self._account.failing():
             return f"tasks named {name!r} run singly, since {gap}. Give the budget core_watts and gpu_watts"
-        return f"the first tasks named {name!r} are still being measured"
+        return f"what tasks named {name!r} draw is not known yet, and new names are tried a few at a time"
 
     def _draws(self, task: TaskState) -> Iterator[tuple[Draw, Shape]]:
         for member in task.companions:

@@ -86,7 +86,7 @@ class Budget:
             allowance.barrier = -inf
 
     def why_paused(self, lease: Lease, now: float) -> str:
-        return self.allowance.explain(self._paused_as(lease, now).watts)
+        return self.allowance.explain(self._paused_as(lease, now).watts, self._may_shrink(lease))
 
     def summary(self) -> str:
         budget = f"the power budget of {format_watts(self.allowance.limit)}"
@@ -180,11 +180,17 @@ class Budget:
                 allowance.barrier = paused.priority
                 return
 
+    def _may_shrink(self, lease: Lease) -> bool:
+        task = lease.running
+        if task.group or len(lease.grant) <= (task.template.shape.ranks or 1):
+            return False
+        return self._preemption.can_yield(lease) and not self.allowance.is_too_much(self.allowance.need(task))
+
     def _should_shrink(self, paused: _Consumer, seconds: float) -> bool:
         """Once the pause has cost as much as a restart would, unless the schedule is about to end it."""
         lease, allowance = paused.leases[0], self.allowance
         task = lease.running
-        if task.group or len(lease.grant) <= (task.template.shape.ranks or 1) or not self._preemption.can_yield(lease):
+        if not self._may_shrink(lease):
             return False
         cost, need = self._preemption.cost(task), allowance.need(task)
         if seconds < cost or (allowance.rises_in(paused.watts) or inf) < 2 * cost:
@@ -198,7 +204,7 @@ class Budget:
         waiting += [(lane.first, allowance.need(lane.first)) for lane in held]
         self.holds_back = bool(held)
         for task, watts in waiting:
-            if allowance.is_too_much(watts):
+            if allowance.is_too_much(watts) and not (task.lease and self._may_shrink(self._leases.by_id[task.lease])):
                 yield from self._notice(task, watts)
         little = max(_NEXT_TO_NOTHING * (allowance.limit - allowance.floor), allowance.margin, 4 * _LEAST_WATTS)
         is_hopeless = any(allowance.rises_in(watts) is None for _, watts in waiting)

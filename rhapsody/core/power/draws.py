@@ -64,6 +64,10 @@ class Learned:
         if self._weight >= 1:
             self._known_since = min(self._known_since, now)
 
+    @property
+    def is_known(self) -> bool:
+        return self._weight >= 1
+
     def is_trusted(self, now: float) -> bool:
         """A task's first moments may say little about the rest."""
         return now - self._known_since >= (0 if self.has_ended else _TRUSTED_SECONDS)

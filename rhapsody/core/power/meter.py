@@ -39,6 +39,8 @@ class Part:
     """What it drew before it was paused."""
     joules: float = 0.0
     idle_joules: float = 0.0
+    seen: float = 0.0
+    """In how many readings it was at work."""
     has_taught: bool = False
     has_left: bool = False
 
@@ -52,6 +54,13 @@ class Part:
 
     def need(self, now: float) -> float:
         return self.peaks.over(self.watts if self.is_at_work else self.peaks.fade(self.watts, now), now)
+
+    def leave(self, now: float) -> None:
+        """It teaches at once what is known of it, since the next of its name is about to start."""
+        self.has_left = self.learned.has_ended = True
+        if not self.has_taught and self.seen >= _TELLING_ACTIVITY:
+            self.has_taught = True
+            self.learned.observe(self.watts / self.units, 1.0, now)
 
     def bank(self, now: float) -> None:
         seconds, self.banked = now - self.banked, now
@@ -112,7 +121,8 @@ class Meter:
             more = max((per_weight or 0.0) * weights.get(part, 0.0), -part.watts * share)
             part.joules = max(0.0, part.joules + more * seconds)
             if part.is_at_work:
-                part.watts += more * (_UNSETTLED_GAIN if part in unsettled else _GAIN)
+                gain = 1.0 if part.seen < 1 else _UNSETTLED_GAIN if part in unsettled else _GAIN
+                part.watts, part.seen = part.watts + more * gain, part.seen + share
             if part not in unsettled:
                 part.has_taught = True
                 part.peaks.observe(part.watts, now)

@@ -1,11 +1,11 @@
 """Keeps the power account in step with leases and replicas. A run without sensors or ratings has none."""
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from rhapsody.core.children import Children
 from rhapsody.core.leases import Leases
 from rhapsody.core.ledger import Ledger
-from rhapsody.core.power.account import Holder, PowerAccount
 from rhapsody.core.power.draws import Draw
 from rhapsody.core.services import Replica, ServiceState
 from rhapsody.core.supervisor import Supervisor
@@ -15,6 +15,9 @@ from rhapsody.messages.control import Notice
 from rhapsody.messages.plugins import PowerPolicy
 from rhapsody.messages.power import PowerStatus, Rating, Reading, Sensor
 from rhapsody.specs.units import format_watts
+
+if TYPE_CHECKING:
+    from rhapsody.core.power.account import Holder, PowerAccount
 
 _GIVE_RATINGS = (
     "To go by estimates, give node_watts, core_watts and gpu_watts to PowerBudget, or in the site's profile. "
@@ -33,11 +36,11 @@ class Metering:
     def begin(self, sensors: Mapping[str, list[Sensor]], rating: Rating, now: float) -> None:
         self._sensors = sensors
         if rating != Rating() or any(sensor.kind for found in sensors.values() for sensor in found):
-            self._adopt(PowerAccount(self._ledger, sensors, now), rating, now)
+            self._adopt(self._new_account(now), rating, now)
 
-    def for_budget(self, policy: PowerPolicy, now: float) -> tuple[PowerAccount, list[Message]]:
+    def for_budget(self, policy: PowerPolicy, now: float) -> tuple["PowerAccount", list[Message]]:
         """Refuses a budget that cannot be watched, or never be met. Ratings that it does not give stay."""
-        account = self._leases.power or PowerAccount(self._ledger, self._sensors, now)
+        account = self._leases.power or self._new_account(now)
         before, rating = account.rating, policy.rating.over(account.rating)
         if rating == Rating() and (gap := account.unmeasured()):
             raise SpecError(f"PowerBudget: {gap}. {_GIVE_RATINGS}")
@@ -54,7 +57,12 @@ class Metering:
         self._has_had_a_budget = True
         return account, [Notice(f"{gap}. They have no rating either, so the budget leaves them out")] if gap else []
 
-    def _adopt(self, account: PowerAccount, rating: Rating, now: float) -> None:
+    def _new_account(self, now: float) -> "PowerAccount":
+        from rhapsody.core.power.account import PowerAccount  # a run without one starts sooner
+
+        return PowerAccount(self._ledger, self._sensors, now)
+
+    def _adopt(self, account: "PowerAccount", rating: Rating, now: float) -> None:
         account.rate(rating, now)
         if self._leases.power is None:
             self._leases.power = account
@@ -95,6 +103,6 @@ class Metering:
         status.budget, status.paused = budget, len(self._leases.paused)
         return status
 
-    def _charge_replicas(self, account: PowerAccount, now: float) -> None:
+    def _charge_replicas(self, account: "PowerAccount", now: float) -> None:
         for replica, holder in self.replicas.values():
             account.joules_by_service[replica.service.plan.name] += holder.take_joules(now)[0]

@@ -9,6 +9,7 @@ from rhapsody.node import sysfs
 
 FROZEN_SECONDS = 2.0
 """A sensor that has had no news for less keeps its last value."""
+_LOOK_SECONDS, _MOST_LOOKS = 0.004, 280
 _MOST_ZONE_WATTS = 10_000.0
 """A counter that seems to have risen faster was reset, and has not wrapped."""
 
@@ -47,27 +48,29 @@ def find_rapl() -> tuple[str, Read] | None:
     ]
 
     def read() -> float:
+        _await_news(zones[0].counter)
         troubles = [trouble for zone in zones if (trouble := zone.update())]
         if troubles:
             raise troubles[0]
         return sum(zone.watts or 0.0 for zone in zones)
 
+    zones.sort(key=lambda zone: zone.may_be_idle)
     return ("RAPL", read) if zones else None
 
 
 class _Zone:
     def __init__(self, path: str) -> None:
         self.watts: float | None = None
-        self._path = path
+        self.counter = f"{path}/energy_uj"
         self._range = _leading_number(f"{path}/max_energy_range_uj")
         # Some processors have a zone for memory that never counts.
-        self._may_be_idle = sysfs.read(f"{path}/name") == "dram"
+        self.may_be_idle = sysfs.read(f"{path}/name") == "dram"
         self._count: float | None = None
         self._changed = time.monotonic()
 
     def update(self) -> Unreadable | None:
         """Gives what is wrong, if anything is."""
-        count, now = _leading_number(f"{self._path}/energy_uj"), time.monotonic()
+        count, now = _leading_number(self.counter), time.monotonic()
         if count is not None and count != self._count:
             if self._count is not None:
                 microjoules = count - self._count + (count < self._count) * (self._range or 0)
@@ -76,11 +79,11 @@ class _Zone:
             self._count, self._changed = count, now
         if self.watts is not None and now - self._changed < FROZEN_SECONDS:
             return None
-        if not os.access(path := f"{self._path}/energy_uj", os.R_OK):
+        if not os.access(path := self.counter, os.R_OK):
             return Forbidden(f"cannot be read in {path}, which usually needs root")
         if count is None:
             return Unreadable(f"gives no number in {path}")
-        return None if self._may_be_idle and self.watts is None else Unreadable(f"does not count in {path}")
+        return None if self.may_be_idle and self.watts is None else Unreadable(f"does not count in {path}")
 
 
 class _Cray:
@@ -91,6 +94,7 @@ class _Cray:
         self._changed = 0.0
 
     def read(self) -> float:
+        _await_news(f"{self._folder}/freshness")
         watts, now = _leading_number(f"{self._folder}/power"), time.monotonic()
         stamp = [sysfs.read(f"{self._folder}/{name}") for name in ("freshness", "energy", "power")]
         if watts and stamp != self._stamp:
@@ -98,6 +102,15 @@ class _Cray:
         if self._watts is None or now - self._changed > FROZEN_SECONDS:
             raise Unreadable(f"{'is frozen' if watts else 'gives no watts'} in {self._folder}/power")
         return self._watts
+
+
+def _await_news(path: str) -> None:
+    """A sensor moves in steps. Read just after one, it is neither stale nor off by a part of a step."""
+    if before := sysfs.read(path):
+        for _ in range(_MOST_LOOKS):
+            time.sleep(_LOOK_SECONDS)
+            if sysfs.read(path) not in (before, ""):
+                return
 
 
 def _leading_number(path: str) -> float | None:

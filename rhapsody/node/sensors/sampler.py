@@ -13,7 +13,7 @@ from rhapsody.wire.background import spawn
 
 _FIND_SECONDS = 20.0
 """A GPU's driver can hang."""
-_FIRST_SECONDS, _FIRST_TRIES = 0.2, 6
+_FIRST_SECONDS, _FIRST_TRIES = 0.2, 3
 _CRAY_WINDOW, _CARD_WINDOW = 0.2, 1.0
 _NONE = "there is neither Cray's pm_counters nor RAPL"
 
@@ -89,10 +89,11 @@ class Sampler:
     async def _report(self) -> None:
         from rhapsody.node.preparation import in_background
 
+        began = time.monotonic()
         while True:
-            began = time.monotonic()
             while (left := began + self.seconds - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, 0.25))  # a budget that is set now shortens the wait
+            began = time.monotonic()
             reading = asyncio.ensure_future(in_background(self._read))
             while not (await asyncio.wait([reading], timeout=host.FROZEN_SECONDS))[0]:
                 self._tell(Reading(self._node, ["does not answer"] * len(self._reads)))

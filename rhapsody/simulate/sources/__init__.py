@@ -1,5 +1,7 @@
 """Reads what `rhapsody simulate` is given."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 from rhapsody.errors import SpecError
@@ -14,9 +16,9 @@ def read_workload(source: Path) -> Workload:
         from rhapsody.simulate.sources.run_dir import read_run as read
     elif ending == "swf":
         from rhapsody.simulate.sources.swf import read_swf as read
-    elif source.suffix.lower() == ".json":
+    elif source.suffix.lower() == ".json" and not _is_a_workflow_file(source):
         from rhapsody.simulate.sources.wfformat import read_instance as read
-    elif source.suffix.lower() in (".yaml", ".yml"):
+    elif source.suffix.lower() in (".yaml", ".yml", ".json"):
         from rhapsody.simulate.sources.flow import read_flow as read
     else:
         raise SpecError(
@@ -25,6 +27,12 @@ def read_workload(source: Path) -> Workload:
         )
     workload = read(source)
     if not workload.works:
-        reasons = "".join(f". {many:,} were left out, since {why}" for why, many in workload.left_out.items())
+        reasons = "".join(f". {many:,} left out: {why}" for why, many in workload.left_out.items())
         raise SpecError(f"{source} has no task to simulate{reasons}")
     return workload
+
+
+def _is_a_workflow_file(source: Path) -> bool:
+    with suppress(ValueError, RecursionError):  # the other reader says what is wrong
+        return isinstance(document := json.loads(source.read_bytes()), dict) and "tasks" in document
+    return False

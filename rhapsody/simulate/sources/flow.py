@@ -3,10 +3,8 @@
 from pathlib import Path
 
 from rhapsody.errors import SpecError
-from rhapsody.messages.services import ServicePlan
 from rhapsody.messages.tasks import Template
-from rhapsody.simulate.sources.services import resting_service
-from rhapsody.simulate.workload import Work, Workload
+from rhapsody.simulate.workload import Sizing, Work, Workload
 from rhapsody.specs.service import Service
 from rhapsody.submitting.templates import route
 from rhapsody.workflow import load
@@ -15,10 +13,10 @@ from rhapsody.workflow import load
 def read_flow(path: Path) -> Workload:
     workflow = load(path)
     workload = Workload(policies=list(workflow.policies.values()))
-    workload.services = [_plan(service) for service, _ in workflow.services]
+    workload.steps = [_sizing(service) for service, _ in workflow.services]
     ids: dict[str, range] = {}
     for step in workflow.steps.values():
-        first = len(workload.works) + 1
+        first = len(workload.steps) + 1
         ids[step.name] = range(first, first + step.sweep.size)
         awaited = tuple(task for link in step.links if not link.pairs for task in ids[link.name])
         last = None
@@ -32,10 +30,10 @@ def read_flow(path: Path) -> Workload:
                 template.priority, template.estimate = spec.priority, spec.estimate
                 can_stop = bool(template.shape.most_ranks or (spec.restart and spec.restart._plan().can_be_told))
             own = tuple(ids[link.name][row] for link in step.links if link.pairs for row in link.rows_for(index))
-            workload.works.append(Work(first + index, template, spec.estimate or 0.0, awaited + own, can_stop=can_stop))
+            workload.steps.append(Work(first + index, template, spec.estimate or 0.0, awaited + own, can_stop=can_stop))
     return workload
 
 
-def _plan(service: Service) -> ServicePlan:
-    least = service.replicas[0] if isinstance(service.replicas, tuple) else service.replicas
-    return resting_service(service.name, service._shape(), max(least, 1))
+def _sizing(service: Service) -> Sizing:
+    least, most = service.replicas if isinstance(service.replicas, tuple) else (service.replicas, service.replicas)
+    return Sizing(service.name, service._shape(), max(least, 1), most if service.runtime else 0, service.priority)

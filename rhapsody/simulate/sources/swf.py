@@ -33,19 +33,19 @@ def read_swf(path: Path) -> Workload:
             fields = []
         if not fields or not isfinite(sum(fields)):
             first_bad = first_bad or number
-            workload.left_out[f"they are not rows of at least 12 numbers, as on line {first_bad}"] += 1
+            workload.left_out[f"not a row of at least 12 numbers, as on line {first_bad}"] += 1
         elif submit < 0:
-            workload.left_out["their submit time is unknown"] += 1
+            workload.left_out["no submit time"] += 1
         elif seconds <= 0:
-            workload.left_out["their run time is zero or unknown"] += 1
+            workload.left_out["no run time"] += 1
         elif asked <= 0 and given <= 0:
-            workload.left_out["their number of processors is zero or unknown"] += 1
+            workload.left_out["no processors"] += 1
         else:
             jobs.append((submit, seconds, template_of(user, ceil(asked if asked > 0 else given), estimate)))
     jobs.sort(key=itemgetter(0))
     last = jobs[0][0] if jobs else 0.0
     for number, (submit, seconds, template) in enumerate(jobs, 1):
-        workload.works.append(Work(number, template, seconds, delay=submit - last))
+        workload.steps.append(Work(number, template, seconds, delay=submit - last))
         last = submit
     if late := sum(seconds > (template.estimate or seconds) for _, seconds, template in jobs):
         workload.notes.append(f"{late:,} of the jobs outran their estimate, and run for as long as they did")

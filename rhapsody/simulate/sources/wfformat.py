@@ -73,7 +73,7 @@ def read_instance(path: Path) -> Workload:
         name = (run.command and run.command.program) or specified[id_].name or id_
         shape = Shape(cores=ceil(_known(run.core_count)) or 1, memory=_rounded_up(_known(run.memory_in_bytes)))
         template = Template(name, "processes", "/", shape, estimate=seconds or None)
-        workload.works.append(Work(number, template, seconds, tuple(numbers[parent] for parent in parents[id_])))
+        workload.steps.append(Work(number, template, seconds, tuple(numbers[parent] for parent in parents[id_])))
     if untimed:
         workload.notes.append(f"{untimed:,} of the tasks have no run time, and take none")
     return workload
