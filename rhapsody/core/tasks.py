@@ -40,12 +40,13 @@ class Tasks:
         submission, spoiled = task.submission, None
         self.unfinished[submission.task] = task
         if submission.needs or submission.after or task.group:
-            task.chain = (task.template.estimate or 0) if task.dependencies else 0
             for dependency in task.dependencies:
                 blocker = self.unfinished.get(dependency)
                 if blocker or dependency in self.promises:
                     self.dependents.setdefault(dependency, []).append(submission.task)
                     task.blockers += 1
+                    if blocker:
+                        task.chain = task.template.estimate or 0
                     if blocker and blocker.lease:
                         self.followed.add(blocker.lease)
                 else:

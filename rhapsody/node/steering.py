@@ -15,7 +15,7 @@ from rhapsody.node import sysfs
 from rhapsody.node.programs import children
 from rhapsody.wire import flags
 
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _MOST_LOOK_SECONDS = 0.1, 1.0
 """Ranks and workers may still be starting when their lease is paused."""
 _TIDY_SECONDS = 10.0
 
@@ -44,7 +44,7 @@ class Steering:
         attempt = f"{steer.task}.{steer.attempt}"
         self._paused_for.setdefault(steer.lease, {}).setdefault(attempt, 0.0)
         if steer.order == "pause" and steer.lease not in self._pauses:
-            pause = self._pauses[steer.lease] = _Pause(attempt, self._runner_of(steer.lease), time.monotonic())
+            pause = self._pauses[steer.lease] = _Pause(attempt, None, time.monotonic())
             self._note(attempt, float("inf"))
             self._hold(steer.lease, pause)
         elif steer.order == "stop":
@@ -71,6 +71,8 @@ class Steering:
     def _hold(self, lease: int, pause: _Pause) -> None:
         if self._pauses.get(lease) is not pause:
             return
+        pause.runner = pause.runner or self._runner_of(lease)  # its first order may have waited for a GPU
+        seconds = time.monotonic() - pause.since
         roots = [pause_runner(pause.runner, True), *self._ranks(lease)]
         found = [pid for pid in roots if pid]
         while found:
@@ -80,9 +82,9 @@ class Steering:
                     os.kill(pid, signal.SIGSTOP)
                     pause.stopped[pid] = identity
                 found += children(pid)
-            elif time.monotonic() - pause.since < _TIDY_SECONDS:  # it may have been forking
+            elif seconds < _MOST_LOOK_SECONDS:  # it may have been forking
                 found += children(pid)
-        self._loop.call_later(_LOOK_SECONDS, self._hold, lease, pause)
+        self._loop.call_later(min(_LOOK_SECONDS + seconds / 10, _MOST_LOOK_SECONDS), self._hold, lease, pause)
 
     def _ranks(self, lease: int | None = None) -> list[int]:
         """The processes of those that live. The flags of the others are removed."""

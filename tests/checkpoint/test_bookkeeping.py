@@ -1,6 +1,7 @@
 """The controller's side under random timing, crashes and node losses. The nodes' memory is a dict here."""
 
 import asyncio
+import time
 from pathlib import Path
 from random import Random
 
@@ -67,8 +68,8 @@ async def play(rng, folder):
     series, certain, restored = levels.series, -1, 0
     for attempt in range(1, 8):
         grant = tuple(Slot(rng.choice(list(nodes.limits)), (), (), (), "") for _ in range(3))
-        restoring, saving = Restoring(levels, grant, attempt), Saving(levels, grant, attempt)
-        room = Room(levels, grant, lambda: [levels])
+        restoring, saving = Restoring(levels, grant, attempt), Saving(levels, grant, attempt, time.monotonic)
+        room = Room(levels, grant, lambda: [levels], time.monotonic)
         found = [await restoring.find(rank) for rank in range(3)]
         (step,) = {one.step if one else -1 for one in found}
         assert step >= certain
