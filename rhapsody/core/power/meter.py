@@ -96,9 +96,9 @@ class Meter:
             for part in self.parts
             if (worked := min(part.end, now) - max(part.start, now - span)) > 0
         }
-        # Sensors differ in how far they lag, so anything from the mean over the span to the draw now is no surprise.
         explained = min(1.0, sum(activity.values()) / _TELLING_ACTIVITY)
         self.stray *= 1 - explained  # in doubt it is the holders', which is the safe side
+        # Sensors differ in how far they lag, so anything from the mean over the span to the draw now is no surprise.
         mean = self.idle + self.stray + sum(part.watts * share for part, share in activity.items())
         latest = self.idle + self.stray + sum(part.watts for part in activity if part.is_at_work)
         surprise = watts - sorted((mean, latest, watts))[1]
