@@ -12,11 +12,12 @@ _BURST = 1.25
 class Peaks:
     """Work draws in bursts, so what it needs is its highest draw of the last minutes."""
 
-    __slots__ = ("_at", "_mean", "_peak")
+    __slots__ = ("_at", "_low", "_mean", "_peak")
 
     def __init__(self) -> None:
         self._at: float | None = None
         self._mean = self._peak = 0.0
+        self._low = inf
 
     def observe(self, watts: float, now: float) -> None:
         if self._at is None:
@@ -26,6 +27,15 @@ class Peaks:
             # A gap in the readings is a pause, or a time in which no task of the name ran.
             self._mean += min(now - self._at, 1.0) / _MEAN_SECONDS * (watts - self._mean)
         self._at, self._peak = now, max(self._peak, watts)
+        self._low = min(self._low, watts)
+
+    @property
+    def has_bursts(self) -> bool:
+        return self._peak > _BURST * self._low
+
+    def copy_to(self, other: "Peaks", units: float, now: float) -> None:
+        other._mean, other._peak = self._mean / units, max(other.fade(other._peak, now), self._peak / units)
+        other._at = now
 
     def over(self, watts: float, now: float) -> float:
         """The peak, if it stands out above this figure."""
@@ -42,16 +52,16 @@ class Peaks:
 class Learned:
     """Watts above idle, for a core or for a GPU."""
 
-    __slots__ = ("_known_since", "_peaks", "_variance", "_weight", "has_ended", "mean")
+    __slots__ = ("_known_since", "_variance", "_weight", "has_ended", "mean", "peaks")
 
     def __init__(self) -> None:
         self.mean = self._variance = self._weight = 0.0
         self.has_ended = False
         self._known_since = inf
-        self._peaks = Peaks()
+        self.peaks = Peaks()
 
     def expected(self, now: float) -> float:
-        return self._peaks.over(self.mean + sqrt(self._variance), now)
+        return self.peaks.over(self.mean + sqrt(self._variance), now)
 
     def observe(self, watts: float, weight: float, now: float) -> None:
         """A whole reading has the weight 1."""
@@ -59,8 +69,6 @@ class Learned:
         gain, error = max(weight / self._weight, _LEAST_GAIN * weight), watts - self.mean
         self.mean += gain * error
         self._variance = (1 - gain) * (self._variance + gain * error * error)
-        if weight == 1:
-            self._peaks.observe(watts, now)
         if self._weight >= 1:
             self._known_since = min(self._known_since, now)
 

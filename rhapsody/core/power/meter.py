@@ -112,7 +112,7 @@ class Meter:
         if not activity:
             self.stray = max(self.stray + _GAIN * (watts - self.idle - self.stray), 0.0)
         weights = {
-            part: share * part.units * (_UNSETTLED_WEIGHT if part in unsettled else 1)
+            part: share * part.units * _UNSETTLED_WEIGHT ** ((part in unsettled) + (not part.learned.is_known))
             for part, share in activity.items()
             if surprise > 0 or part.watts
         }
@@ -125,7 +125,10 @@ class Meter:
                 part.watts, part.seen = part.watts + more * gain, part.seen + share
             if part not in unsettled:
                 part.has_taught = True
-                part.peaks.observe(part.watts, now)
+                if not unsettled:  # or a neighbour's start could pass for a burst
+                    part.peaks.observe(part.watts, now)
+                    if part.peaks.has_bursts:
+                        part.peaks.copy_to(part.learned.peaks, part.units, now)
                 part.learned.observe(part.watts / part.units, 1.0, now)
             elif part.has_left and not part.has_taught:
                 part.has_taught, weight = True, min(1.0, (part.end - part.start) / _TELLING_SECONDS)
