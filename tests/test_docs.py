@@ -24,7 +24,8 @@ def test_an_example_prints_what_its_page_says(script, code, output):
     if "import torch" in code:
         need_torch()
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    assert output and script(code, env={"PATH": path}).stdout == output
+    no_sensors = {"RHAPSODY_SYSFS": os.getcwd()} if "PowerBudget" in code else {}
+    assert output and script(code, env={"PATH": path} | no_sensors).stdout == output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -122,7 +122,9 @@ def test_bad_input(arguments, cause):
     assert cause in refusal(*arguments.split())
 
 
-def test_a_recorded_script_waits_for_its_rounds_also_after_a_resume():
+def test_a_recorded_script_waits_for_its_rounds_also_after_a_resume(monkeypatch, tmp_path):
+    monkeypatch.setenv("RHAPSODY_SYSFS", str(tmp_path))
+
     def campaign(rounds):
         with rh.Session("run", cores=2, policies=[PowerBudget("1 kW", node_watts=10, core_watts=100)]) as s:
             for number in range(rounds):

@@ -99,8 +99,7 @@ def test_a_run_without_a_budget_is_measured_too(rapl):
     assert status("run")["watts"] == pytest.approx(50, rel=0.15)
 
 
-def test_with_no_sensor_the_site_s_ratings_count_and_without_those_nothing_does(tmp_path, monkeypatch):
-    monkeypatch.setenv("RHAPSODY_SYSFS", str(tmp_path))
+def test_with_no_sensor_the_site_s_ratings_count_and_without_those_nothing_does(monkeypatch):
     with pytest.raises(rh.SpecError, match="there is neither Cray's pm_counters nor RAPL"):
         rh.Session(policies=[PowerBudget(500)])
     with rh.Session("plain", cores=2) as s:
