@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _LEAST_ABSENCE_SECONDS = 2.0
 """Of a replica that has yielded. One that is slow to start stays away as long as that takes."""
-_MOST_TASKS_WEIGHED = 64
+MOST_TASKS_WEIGHED = 64
 
 Rival = tuple[Demand, float, int]
 """What it asks for, its priority, and how many like it wait."""
@@ -124,7 +124,7 @@ class Extras:
         granted: list[tuple[Shape, Grant]] = []
         self._release(leaving)
         for demand, priority, tasks in rivals:
-            for _ in range(min(tasks, _MOST_TASKS_WEIGHED)):
+            for _ in range(min(tasks, MOST_TASKS_WEIGHED)):
                 staying = [replica for replica in extras if replica not in yielding]
                 lesser = [replica for replica in staying if replica.service.plan.priority <= priority]
                 if not lesser:
@@ -139,10 +139,8 @@ class Extras:
                     yielding.append(lesser.pop())
                     self._release(yielding[-1:])
                 break
-        for shape, grant in granted:
-            ledger.release(shape, grant)
-        for shape, grant in _holdings([*leaving, *yielding]):
-            ledger.take(shape, grant)
+        ledger.release_all(granted)
+        ledger.take_all(_holdings([*leaving, *yielding]))
         return yielding
 
     def _release_enough(self, demand: Demand, replicas: list[Replica]) -> list[Replica]:
@@ -160,8 +158,7 @@ class Extras:
         return released
 
     def _release(self, replicas: list[Replica]) -> None:
-        for shape, grant in _holdings(replicas):
-            self._ledger.release(shape, grant)
+        self._ledger.release_all(_holdings(replicas))
 
     def unopposed(self, now: float) -> Iterator[ServiceState]:
         for service in () if self._supervisor.missing else self.wanting:

@@ -93,6 +93,14 @@ class Ledger:
         for slot in grant:
             self._book(shape, slot, +1)
 
+    def take_all(self, holdings: Iterable[tuple[Shape, Grant]]) -> None:
+        for shape, grant in holdings:
+            self.take(shape, grant)
+
+    def release_all(self, holdings: Iterable[tuple[Shape, Grant]]) -> None:
+        for shape, grant in holdings:
+            self.release(shape, grant)
+
     def claim(self, shape: Shape, slot: Slot) -> None:
         """Keeps as much as the slot has from everybody, until `drop_claims`."""
         account = self.accounts[slot.node]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rhapsody.core.children import Children
-from rhapsody.core.extras import Extras
+from rhapsody.core.extras import MOST_TASKS_WEIGHED, Extras
 from rhapsody.core.leases import Asked, Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.queues import Lane
@@ -27,7 +27,6 @@ MOST_STOPS, MOST_BAD_STOPS = 100, 3
 _LEAST_COST_SECONDS = 1.0
 _PROGRAM_START_SECONDS = 5.0
 """Nothing tells when a program has read its restart file."""
-_MOST_TASKS_WEIGHED = 64
 _LOOK_SECONDS_PER_LEASE = 0.0002
 
 Victim = tuple[Lease, ...]
@@ -138,11 +137,11 @@ class Preemption:
             (replica.shape, replica.grant) for replica in self._supervisor.replicas.values() if replica.stopping
         ]
         freed = [*replicas, *_holdings(leaving)]
-        self._release(freed)
+        ledger.release_all(freed)
         granted: list[tuple[Shape, Grant]] = []
         chosen: list[tuple[Lease, _Rival]] = []
         for rival in rivals:
-            for _ in range(min(rival.many, _MOST_TASKS_WEIGHED)):
+            for _ in range(min(rival.many, MOST_TASKS_WEIGHED)):
                 lower = [victim for victim in victims if victim[0].running.priority < rival.priority]
                 for victim in self._release_enough(rival.demand, lower):
                     victims.remove(victim)
@@ -151,9 +150,8 @@ class Preemption:
                 if not (placements := ledger.place_all(rival.demand, borrow=True)):
                     break
                 granted += zip(rival.demand, ledger.grant_all(rival.demand, placements, borrow=True), strict=True)
-        self._release(granted)
-        for shape, grant in freed:
-            ledger.take(shape, grant)
+        ledger.release_all(granted)
+        ledger.take_all(freed)
         for lease, rival in chosen:
             yield from self.ask(lease, f"for {rival.label}", rival.priority, now)
         self._note_claims(granted, rivals[0].priority, now)
@@ -205,19 +203,14 @@ class Preemption:
         ledger, tried = self._ledger, list[Victim]()
         while not (fits := ledger.place_all(demand, borrow=True)) and len(tried) < len(victims):
             tried.append(victims[len(tried)])
-            self._release(_holdings(tried[-1]))
+            ledger.release_all(_holdings(tried[-1]))
         needed = []
         for victim in reversed(tried):
-            for shape, grant in _holdings(victim):
-                ledger.take(shape, grant)
+            ledger.take_all(_holdings(victim))
             if fits and not ledger.place_all(demand, borrow=True):
-                self._release(_holdings(victim))
+                ledger.release_all(_holdings(victim))
                 needed.append(victim)
         return needed
-
-    def _release(self, holdings: list[tuple[Shape, Grant]]) -> None:
-        for shape, grant in holdings:
-            self._ledger.release(shape, grant)
 
     def _grow(self, now: float) -> Iterator[Message]:
         """Room that has been idle for some time is taken to stay so for as long again."""
@@ -257,9 +250,9 @@ class Preemption:
                 lane.priority == task.priority and scheduler.capacity.fits_beside(lane.shapes, holding)
             ):
                 return 0
-        self._release(holding)
+        ledger.release_all(holding)
         more = ledger.most_ranks(shape, borrow=True) - ranks
-        ledger.take(*holding[0])
+        ledger.take_all(holding)
         if scheduler.allowance:
             return 0 if self._leases.paused else min(more, scheduler.allowance.spare_ranks(task))
         return more

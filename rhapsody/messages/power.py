@@ -16,6 +16,11 @@ class Rating(Struct, frozen=True):
     """Of a GPU at work."""
     idle_gpu_watts: float | None = None
 
+    def above_idle(self, cores: float, gpus: float) -> float:
+        """What so many add when they are at work."""
+        per_gpu = max((self.gpu_watts or 0.0) - (self.idle_gpu_watts or 0.0), 0.0)
+        return cores * (self.core_watts or 0.0) + gpus * per_gpu
+
     def over(self, other: "Rating") -> "Rating":
         pairs = ((getattr(self, name), getattr(other, name)) for name in self.__struct_fields__)
         return Rating(*(theirs if ours is None else ours for ours, theirs in pairs))

@@ -52,9 +52,7 @@ class Grid:
         """`watts` is for each rank. Without it, the rating counts."""
         self.advance(now)
         if watts is None:
-            rating = self._rating
-            per_gpu = max((rating.gpu_watts or 0.0) - (rating.idle_gpu_watts or 0.0), 0.0)
-            watts = shape.cores * (rating.core_watts or 0.0) + shape.gpu_units / GPU_UNITS * per_gpu
+            watts = self._rating.above_idle(shape.cores, shape.gpu_units / GPU_UNITS)
         self.watts += sign * watts * len(grant)
         for slot in grant if self._gauges else ():
             self._changed[slot.node] = now

@@ -110,7 +110,7 @@ class PowerAccount:
                 gpus = len(meter.sensor.gpus) * (rating.idle_gpu_watts or 0.0)
                 meter.idle = meter.sensor.has_cores * (rating.node_watts or 0.0) + gpus
                 for part in meter.parts:
-                    part.watts = self._rated(part.cores, part.gpus)
+                    part.watts = self.rating.above_idle(part.cores, part.gpus)
                 self._deposit(meter, now)
 
     def unmeasured(self) -> str:
@@ -137,7 +137,9 @@ class PowerAccount:
                     part.gpus += gpus
                     parts[meter] = part
         for meter, part in parts.items():
-            part.watts = part.learned.mean * part.units if meter.sensor.kind else self._rated(part.cores, part.gpus)
+            part.watts = (
+                part.learned.mean * part.units if meter.sensor.kind else self.rating.above_idle(part.cores, part.gpus)
+            )
             meter.parts[part] = None
             self._count(part, +1, now)
         holder.parts = list(parts.values())
@@ -250,14 +252,9 @@ class PowerAccount:
         lacks_cores = sensor.has_cores and rating.node_watts is None and rating.core_watts is None
         return bool(sensor.kind) or not (lacks_cores or (sensor.gpus and rating.gpu_watts is None))
 
-    def _rated(self, cores: float, gpus: float) -> float:
-        rating = self.rating
-        per_gpu = max((rating.gpu_watts or 0.0) - (rating.idle_gpu_watts or 0.0), 0.0)
-        return cores * (rating.core_watts or 0.0) + gpus * per_gpu
-
     def _nameplate(self, of_gpu: bool) -> float | None:
         if of_gpu:
-            return self._gpu_limit if self.rating.gpu_watts is None else self._rated(0, 1)
+            return self._gpu_limit if self.rating.gpu_watts is None else self.rating.above_idle(0, 1)
         return self.rating.core_watts
 
     def _has_stand_in(self, of_gpu: bool) -> bool:

@@ -208,15 +208,15 @@ class Budget:
                 yield from self._notice(task, watts)
         little = max(_NEXT_TO_NOTHING * (allowance.limit - allowance.floor), allowance.margin, 4 * _LEAST_WATTS)
         is_hopeless = any(allowance.rises_in(watts) is None for _, watts in waiting)
-        has_waiters = is_hopeless and bool(self._waiting_tasks())
+        waiting_tasks = self._waiting_tasks() if is_hopeless else set()
         if is_hopeless:
             drawn -= sum(holder.watts for replica, holder in self._metering.replicas.values() if replica.extra)
             # A task that waits for others may be waiting for the very one that lacks its watts.
-            tasks = filter(None, map(self._tasks.unfinished.get, sorted(self._waiting_tasks())))
+            tasks = filter(None, map(self._tasks.unfinished.get, sorted(waiting_tasks)))
             waiters = filter(None, (self._leases.by_id.get(task.lease) for task in tasks))
             drawn -= sum(lease.holder.watts for lease in waiters if lease.holder and lease.holder.is_at_work)
         is_starving = is_hopeless and drawn - allowance.floor <= little
-        if is_starving and has_waiters and not self._noticed:
+        if is_starving and waiting_tasks and not self._noticed:
             self._noticed.add(("", allowance.limit))
             yield Notice(
                 f"{waiting[0][0].label} waits for power that waiting tasks hold, and may have to take turns with them"
