@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := mpich,dev
-DEBIAN_PACKAGES := slurm-wlm munge iproute2 libpmix-dev lammps lammps-examples openmpi-bin gcc libc6-dev curl libcurl4-openssl-dev strace lmod
+DEBIAN_PACKAGES := slurm-wlm munge iproute2 libpmix-dev lammps lammps-examples openmpi-bin gcc libc6-dev curl libcurl4-openssl-dev strace lmod chromium jq
 TORCH := torch==2.13.0
 
 # Where this is allowed, whatever starts Ray runs with loopback as its only network.

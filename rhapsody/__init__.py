@@ -20,11 +20,13 @@ __all__ = [
     "SpecError",
     "Task",
     "TaskFailed",
+    "connect",
     "context",
     "task",
 ]
 
 if TYPE_CHECKING:
+    from rhapsody.api.remote.connection import connect
     from rhapsody.checkpoint.shard import Shard
     from rhapsody.client.completed import Completed
     from rhapsody.session.session import Session
@@ -43,6 +45,7 @@ else:
         "Session": "session.session",
         "Shard": "checkpoint.shard",
         "Task": "specs.task",
+        "connect": "api.remote.connection",
         "task": "specs.task",
     }
 

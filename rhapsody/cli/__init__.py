@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -204,3 +204,54 @@ def cancel(
 
     with _bad_input_exits_2(), _silence_exits_75():
         cancel_tasks(run_dir, tasks or [], everything, queued, timeout)
+
+
+@app.command()
+def serve(
+    run_dir: RunDir,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A workflow file with templates, services or first tasks.")
+    ] = None,
+    idle: Annotated[
+        str | None, typer.Option(metavar="T", help="End after so long without work. Default: 30 min.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: any free one.")] = None,
+    cores: Annotated[int | None, typer.Option(min=1, help="Use this machine, with this many cores.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Forget the tasks of earlier runs.")] = False,
+) -> None:
+    """Start a run that takes its work over REST. Its address and tokens are in DIR/api.json."""
+    from rhapsody.cli.serve import serve_directory
+
+    with _bad_input_exits_2():
+        raise typer.Exit(serve_directory(run_dir, file, cores, fresh, idle, port))
+
+
+@app.command()
+def mcp(
+    run_dir: RunDir,
+    role: Annotated[
+        Literal["full", "agent", "read"], typer.Option(help="agent: only the run's templates. read: no changes.")
+    ] = "full",
+) -> None:
+    """Give a model tools for a run that serves, over standard input and output. It follows the run from job to job."""
+    from rhapsody.api.mcp import serve_tools
+
+    serve_tools(run_dir.expanduser().absolute(), role)
+
+
+@app.command()
+def report(
+    run_dir: RunDir,
+    form: Annotated[
+        str, typer.Option("--format", metavar="FORMAT", help="html, or the tasks as csv, json or perfetto.")
+    ] = "html",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: DIR/report.html, or for the others - (stdout)."),
+    ] = None,
+) -> None:
+    """Write the dashboard's view as one file, with where the idle core-hours went, or export the tasks."""
+    from rhapsody.cli.report import write_report
+
+    with _bad_input_exits_2():
+        write_report(run_dir, form, output)

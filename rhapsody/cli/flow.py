@@ -8,10 +8,10 @@ from rhapsody.errors import SpecError
 from rhapsody.workflow import Workflow, load
 
 
-def read_flow(file: Path, arguments: list[str]) -> Workflow:
+def read_flow(file: Path, arguments: list[str], may_be_empty: bool = False) -> Workflow:
     if arguments:
         raise SpecError(f"a workflow file takes no arguments, but got {arguments[0]!r}. Put values in its for_each")
-    workflow = load(file)
+    workflow = load(file, may_be_empty)
     for note in workflow.notes:
         print(f"rhapsody: {note}", file=sys.stderr)
     return workflow

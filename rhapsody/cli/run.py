@@ -16,12 +16,7 @@ def run_file(
     file: Path, arguments: list[str], run_dir: Path | None, cores: int | None, fresh: bool, dry_run: bool
 ) -> int:
     """Gives the exit code."""
-    if run_dir:
-        os.environ["RHAPSODY_RUN_DIR"] = str(Path(os.path.expanduser(run_dir)).absolute())
-    if cores:
-        os.environ["RHAPSODY_CORES"] = str(cores)
-    if fresh:
-        os.environ["RHAPSODY_FRESH"] = "1"
+    pass_on_flags(run_dir, cores, fresh)
     if is_workflow(file):
         from rhapsody.cli.flow import run_flow
 
@@ -29,6 +24,15 @@ def run_file(
     if dry_run:
         raise SpecError("--dry-run takes a workflow file. A script's tasks are known only once it runs")
     return _run_script(file, arguments)
+
+
+def pass_on_flags(run_dir: Path | None, cores: int | None, fresh: bool) -> None:
+    if run_dir:
+        os.environ["RHAPSODY_RUN_DIR"] = str(Path(os.path.expanduser(run_dir)).absolute())
+    if cores:
+        os.environ["RHAPSODY_CORES"] = str(cores)
+    if fresh:
+        os.environ["RHAPSODY_FRESH"] = "1"
 
 
 def _run_script(script: Path, arguments: list[str]) -> int:

@@ -40,7 +40,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """Takes them, in the script."""
+    """Takes them, in the script. Without a run directory, they hold even large values themselves."""
 
     def __init__(self, run_dir: str, node: str) -> None:
         self._run_dir = run_dir
@@ -110,7 +110,7 @@ class Snapshots:
 
     def _blob(self, pickled: Parts) -> Blob:
         """A large value is written once, however many tasks get it."""
-        if pickled.size <= INLINE_LIMIT:
+        if pickled.size <= INLINE_LIMIT or not self._run_dir:
             return pickled.joined()
         identity = hash_parts(pickled.buffers)
         if identity not in self._stored:

@@ -1,8 +1,9 @@
-"""The script, and the tasks and daemons that ask something: which of them gets what."""
+"""The script, the API's server, and the tasks and daemons that ask something: which of them gets what."""
 
 from itertools import count
 
 from rhapsody.controller.parents import Parents
+from rhapsody.controller.posts import Posts
 from rhapsody.messages import control, services, tasks
 from rhapsody.messages.base import Message
 from rhapsody.wire.channel import Channel
@@ -12,6 +13,7 @@ class Clients:
     def __init__(self, script: Channel) -> None:
         self.script = script
         self.parents = Parents()
+        self.posts = Posts()
         self._askers: dict[int, tuple[Channel, int]] = {}
         self._tickets = count(1)
 
@@ -25,7 +27,7 @@ class Clients:
             channel, command.ticket = self._askers.pop(command.ticket)
             channel.send(command)
         elif isinstance(command, tasks.Settled):
-            if outcomes := self.parents.deliver(command.outcomes):
+            if outcomes := self.posts.deliver(self.parents.deliver(command.outcomes)):
                 self.script.send(tasks.Settled(outcomes))
         elif isinstance(command, tasks.Replays):
             task = command.outcomes[0].task if command.outcomes else next(iter(command.reasons))

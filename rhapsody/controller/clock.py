@@ -60,6 +60,9 @@ class Clock:
     def left(self, now: float) -> float:
         return self._end - now
 
+    def until_stop(self, now: float) -> float:
+        return self._end - self._lead - now
+
     def _ask(self, job: str, is_last: bool) -> None:
         def ask() -> None:
             with suppress(RuntimeError):  # the loop is closed

@@ -22,6 +22,7 @@ from rhapsody.controller.ending import Ending
 from rhapsody.controller.mailbox import open_mailbox
 from rhapsody.controller.members import Members
 from rhapsody.controller.policies import load_policies, on_set_policy, sampling
+from rhapsody.controller.posts import glance
 from rhapsody.controller.recorder import Recorder
 from rhapsody.controller.resume.gate import Gate
 from rhapsody.controller.resume.intake import Intake
@@ -111,12 +112,13 @@ class Controller:
         started = records.RunStarted(began, self._launch.script, nodes, self._launch.fresh)
         self._intake = intake = Intake(earlier, self._recorder, started, place, self._core.template_of)
         self._rounds = Rounds(self._core, self._recorder, intake, self._agents, self._clients)
+        first_id = self._clients.posts.begin_after(earlier.last_posted)
         if intake.resumes:
             self._gate = Gate(intake.judge.plan_look, self._on_messages)
         self._round()
         for notice in allocation.notices:
             self._script.send(control.Notice(notice))
-        self._script.send(control.Welcome(place, nodes, intake.resumes))
+        self._script.send(control.Welcome(place, nodes, intake.resumes, first_id))
         gc.freeze()
         for tick in count():
             await asyncio.sleep(TICK_SECONDS)
@@ -134,6 +136,9 @@ class Controller:
         self._round()
         progress = self._core.progress(time.monotonic())
         self._recorder.progressed(progress)
+        self._recorder.services.placed(self._core.supervisor.replicas)
+        if tick % 10 == 0:
+            self._recorder.services.record_traffic(self._core.ledger.accounts)
         self._recorder.commit()
         if tick % 3 == 0:
             self._script.send(progress)
@@ -173,6 +178,7 @@ class Controller:
         if self._core:
             progress = self._core.progress(time.monotonic())
             ended = records.RunEnded(progress, cause, self._ending.is_out_of_time, self._rounds.advance.was_made())
+            self._recorder.services.record_traffic(())
             self._recorder.close(ended)
             if ended.advanced:
                 tell_of_progress()
@@ -182,8 +188,20 @@ class Controller:
         (self._gate.on_messages if self._gate else self._on_messages)(channel, messages)
 
     def _on_messages(self, channel: Channel, messages: list[Message]) -> None:
+        posts = self._clients.posts
         for message in messages:
-            if isinstance(message, control.NodeUp):
+            if type(message) is tasks.Submit:
+                if channel is posts.server:
+                    posts.on_submit(message)
+                self._post(message)
+            elif isinstance(message, control.TakeIds):
+                channel.send(control.Reply(message.ticket, posts.take_ids(message.count)))
+            elif isinstance(message, control.TakeGlance) and self._core:
+                posts.server, now = channel, time.monotonic()
+                self._round()
+                channel.send(glance(self._core, self._clock.until_stop(now), now))
+                channel.send(control.Reply(message.ticket))
+            elif isinstance(message, control.NodeUp):
                 self._agents.add(message.node.name, channel)
                 self._allocation.on_node_up(message)
             elif isinstance(message, control.Probe):

@@ -26,7 +26,9 @@ def open_mailbox(place: Place, run: float) -> None:
     """`run` is the time in its `RunStarted`. What an earlier run left is thrown away."""
     folder = mailbox.folder_of(place.run_dir)
     with suppress(OSError):
-        for path in mailbox.listed(folder, (mailbox.REQUEST, mailbox.ANSWER, mailbox.DRAFT)):
+        for path in mailbox.listed(
+            folder, (mailbox.REQUEST, mailbox.ANSWER, mailbox.CALL, mailbox.REPLY, mailbox.DRAFT)
+        ):
             path.unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()  # it may be from another user's run

@@ -5,11 +5,11 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 
+from rhapsody.controller.service_records import ServiceRecords
 from rhapsody.journal.log import JournalWriter
 from rhapsody.journal.tally import Tallier
 from rhapsody.messages.power import PowerStatus
-from rhapsody.messages.records import Progress, Record, RunEnded, ServiceSized, Submitted
-from rhapsody.messages.services import Routes, ServicePlan
+from rhapsody.messages.records import Progress, Record, Replayed, RunEnded, Submitted
 from rhapsody.messages.tasks import FIRST_CHILD, Fulfil, Outcome, Submit
 from rhapsody.messages.values import Value
 
@@ -28,7 +28,7 @@ class Recorder:
         self._offsets = array("q")
         self._child_offsets = array("q")
         self._progress: Progress | None = None
-        self._sizes: dict[str, tuple[int, int]] = {}
+        self.services = ServiceRecords(self._journal.append)
 
     def record(self, record: Record) -> int:
         """Gives the record's offset."""
@@ -49,10 +49,11 @@ class Recorder:
         self._journal.append(record)
         self._tallier.submitted(record)
 
-    def routed(self, routes: Routes, plan: ServicePlan) -> None:
-        if self._sizes.get(plan.name) != (size := (routes.least, routes.most)):
-            self._sizes[plan.name] = size
-            self._journal.append(ServiceSized(time.time(), plan.name, plan.shape, *size, plan.priority, plan.is_pool))
+    def carried_over(self, replayed: Replayed) -> None:
+        """Posted tasks that earlier runs have finished. Others may come to depend on them."""
+        self.record(replayed)
+        for task, offset in zip(replayed.tasks, replayed.outcomes, strict=True):
+            self.remember(task, offset)
 
     def settled(self, outcomes: list[Outcome]) -> None:
         self._tallier.settled(outcomes)

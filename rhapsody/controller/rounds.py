@@ -1,5 +1,6 @@
 """The round around the core: events in, journal written, commands out."""
 
+import time
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -66,14 +67,26 @@ class Rounds:
         if isinstance(event, control.Question) and (reply := self._intake.on_question(event)):
             commands.append(reply)
             return False
-        if isinstance(event, control.KeepAnswers):
-            self._intake.answers.keep(event)
-            self.advance.is_certain = True
-        elif isinstance(event, control.Notice):
-            commands.append(event)
-        elif isinstance(event, records.Printed | tasks.Fulfil | control.NodeLost):
-            self._recorder.record(event)
-        return not isinstance(event, records.Printed | control.KeepAnswers | control.Notice)
+        match event:
+            case records.Printed() | records.Posted() | records.Steered():
+                self._recorder.record(event)
+            case control.KeepAnswers():
+                self._intake.answers.keep(event)
+                self.advance.is_certain = True
+            case control.Notice():
+                commands.append(event)
+            case records.TrafficSeen():
+                self._recorder.services.on_traffic(event)
+            case records.Replayed():
+                self._recorder.carried_over(event)
+                self._core.count_replayed(len(event.tasks))
+            case tasks.Fulfil() | control.NodeLost():
+                self._recorder.record(event)
+                return True
+            case _:
+                self._clients.posts.is_leaving |= isinstance(event, control.Goodbye)
+                return True
+        return False
 
     def _recorded(self, commands: list[Message]) -> list[Message]:
         """Puts outcomes in the journal, and gives attempts the results that they need from it."""
@@ -87,6 +100,7 @@ class Rounds:
                             b"" if need == attempt.follows else self._recorder.result(need) for need in attempt.needs
                         )
             elif isinstance(command, tasks.Settled):
+                command.outcomes = self._clients.posts.lasting(command.outcomes)
                 if self.checkpoints:
                     self.checkpoints.on_settled(command.outcomes)
                 self._intake.dossiers.settled(command.outcomes)
@@ -94,11 +108,13 @@ class Rounds:
                 if not self.advance.is_certain:
                     self.advance.on_outcomes(command.outcomes)
             elif isinstance(command, services.Routes):
-                self._recorder.routed(command, self._core.supervisor.services[command.service].plan)
-            elif isinstance(command, records.Started | records.Retried):
+                self._recorder.services.routed(command, self._core.supervisor.services[command.service].plan)
+            elif isinstance(command, records.Started):
+                command.time = time.time()
                 self._recorder.record(command)
-                if isinstance(command, records.Retried):
-                    self.advance.on_outcomes([command.outcome])
-                    if self.checkpoints:
-                        self.checkpoints.on_retried(command.outcome)
+            elif isinstance(command, records.Retried):
+                self._recorder.record(command)
+                self.advance.on_outcomes([command.outcome])
+                if self.checkpoints:
+                    self.checkpoints.on_retried(command.outcome)
         return commands

@@ -12,6 +12,7 @@ from rhapsody.core.quarantine import Quarantine
 from rhapsody.core.states import Group, TaskState
 from rhapsody.core.tasks import Tasks
 from rhapsody.core.walltime import Walltime
+from rhapsody.messages.allocation import ranks_by_node
 from rhapsody.messages.base import Message
 from rhapsody.messages.control import Notice
 from rhapsody.messages.power import Usage
@@ -126,7 +127,7 @@ class Attempts:
             attempt = (running.submission.task, running.attempts)
             if lease.announced != attempt and not running.blockers:
                 lease.announced = attempt
-                yield Started(*attempt, lease.node)
+                yield Started(*attempt, lease.node, ranks=ranks_by_node(lease.grant) if len(lease.grant) > 1 else None)
             if len(lease.tasks) > 1 and not lease.sealed:
                 self._leases.changed[lease.id] = lease
                 if now - lease.since > OVERDUE_SECONDS:

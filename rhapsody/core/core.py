@@ -9,6 +9,7 @@ from rhapsody.core.capacity import Capacity
 from rhapsody.core.children import Children, Parent
 from rhapsody.core.extras import Extras
 from rhapsody.core.fit import Fit
+from rhapsody.core.idleness import Idleness
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
 from rhapsody.core.pools import Pools
@@ -73,6 +74,7 @@ class Core:
         self._ticked = False
         self._began = self._metered = now
         self._core_seconds = self._offered = 0.0
+        self._idleness = Idleness()
         self._replayed = 0
         self._handlers: dict[type, Callable[[Any, float], Iterable[Message]]] = {
             Submit: self.on_submit,
@@ -181,6 +183,7 @@ class Core:
             quarantined=dict(self.quarantine.distrusted) if self.quarantine else {},
             stragglers=list(self.stalls.stragglers),
             power=self.metering.status(budget, now),
+            idle=self._idleness.look(self, self._offered - self._core_seconds),
         )
 
     def count_replayed(self, tasks: int) -> None:

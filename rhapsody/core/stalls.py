@@ -42,7 +42,7 @@ class Stalls:
     def __init__(self, policy: WatchPolicy | None, tasks: Tasks, leases: Leases, waiting: Callable[[int], set[int]]):
         """`waiting` gives the ranks of a task that wait for other tasks."""
         self.stragglers: deque[str] = deque(maxlen=_MOST_STRAGGLERS)
-        self._policy, self._tasks, self._leases, self._waiting = policy, tasks, leases, waiting
+        self.policy, self._tasks, self._leases, self._waiting = policy, tasks, leases, waiting
         self._watched: dict[int, _Watched] = {}
         self._on_node: dict[str, set[int]] = {}
         self._first_signs: dict[int, float] = {}
@@ -123,7 +123,7 @@ class Stalls:
         return watched
 
     def _review(self, task: int, watched: _Watched) -> Iterator[Message]:
-        policy = self._policy
+        policy = self.policy
         if policy is None or not watched.reports or task not in self._first_signs:
             return
         allowed = policy.stall

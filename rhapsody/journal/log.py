@@ -4,7 +4,7 @@ import os
 import shlex
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import BinaryIO
 from zlib import crc32
@@ -37,15 +37,18 @@ def read_records(run_dir: Path) -> Iterator[Record]:
     return (record for record, _, _ in scan(run_dir))
 
 
-def scan(run_dir: Path) -> Iterator[tuple[Record, int, int]]:
-    """Each whole record, its offset and that of its end. A torn tail is dropped."""
+def scan(run_dir: Path, offset: int = 0) -> Generator[tuple[Record, int, int], None, None]:
+    """Each whole record from `offset` on, its offset and that of its end. A torn tail is dropped."""
     # Not mapped into memory: a new writer cuts off a torn tail, and a reader of that would die of SIGBUS.
-    with (path := journal_path(run_dir)).open("rb", buffering=_BLOCK) as file:
-        first_line = file.readline(64)
-        if first_line != _FIRST_LINE:
+    with (path := journal_path(run_dir)).open("rb", buffering=_BLOCK >> (4 if offset else 0)) as file:
+        if offset:
+            file.seek(offset)
+        elif (first_line := file.readline(64)) == _FIRST_LINE:
+            offset = len(first_line)
+        else:
             _check_is_torn(path, first_line, file)
             return
-        offset, read, unpack, header_size = len(first_line), file.read, _HEADER.unpack, _HEADER.size
+        read, unpack, header_size = file.read, _HEADER.unpack, _HEADER.size
         while len(header := read(header_size)) == header_size:
             length, inverse, checksum = unpack(header)
             length = length if length == inverse ^ _ONES else 0
@@ -77,7 +80,7 @@ def read_tally(run_dir: Path) -> Tally | None:
         if len(last) < size or last != _framed(Seal(last[-_SEALED.size :])):
             return None
         offset, checksum = _SEALED.unpack(last[-_SEALED.size :])
-        tally = _read_at(file.fileno(), offset) if _checksum(file.fileno(), end) == checksum else None
+        tally = read_at(file.fileno(), offset) if _checksum(file.fileno(), end) == checksum else None
     return tally if isinstance(tally, Tally) else None
 
 
@@ -93,7 +96,7 @@ def _checksum(fd: int, end: int) -> int:
     return checksum
 
 
-def _read_at(fd: int, offset: int) -> Record:
+def read_at(fd: int, offset: int) -> Record:
     data = os.pread(fd, _USUAL_RECORD, offset)
     end = _HEADER.size + _HEADER.unpack_from(data)[0]
     record: Record = _decode((data if end <= len(data) else os.pread(fd, end, offset))[_HEADER.size : end])
@@ -153,7 +156,7 @@ class JournalWriter:
         """Any thread may read what is committed."""
         if offset >= self._written:
             self.commit()
-        return _read_at(self._fd, offset)
+        return read_at(self._fd, offset)
 
     def seal(self, tally: Tally) -> None:
         offset = self.append(tally)

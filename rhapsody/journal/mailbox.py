@@ -12,6 +12,7 @@ import msgspec
 VERSION = 1
 POLL_SECONDS = 0.5
 REQUEST, ANSWER, DRAFT = ".request", ".answer", ".draft"
+CALL, REPLY = ".call", ".reply"
 
 Action = Literal["why", "cancel", "cancel-queued"]
 
@@ -31,12 +32,30 @@ class Answer(msgspec.Struct):
     refusal: str = ""
 
 
+class HttpCall(msgspec.Struct):
+    """For the API, from a machine that cannot connect to it."""
+
+    version: int
+    method: str
+    target: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class HttpReply(msgspec.Struct):
+    version: int
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
 def folder_of(run_dir: str | Path) -> Path:
     return Path(run_dir, "mailbox")
 
 
-def post(path: Path, letter: Request | Answer) -> None:
-    draft = path.with_name(path.name + DRAFT)
+def post(path: Path, letter: msgspec.Struct) -> None:
+    """Only its writer's user can read it."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}{DRAFT}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(msgspec.json.encode(letter))

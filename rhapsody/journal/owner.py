@@ -65,13 +65,13 @@ def _ended_job(run_dir: Path) -> str | None:
     from rhapsody.slurm.job import has_ended
 
     with suppress(FileNotFoundError, msgspec.DecodeError):
-        owner = _read(run_dir)
+        owner = read(run_dir)
         if owner.job and owner.pid_space != _this_process().pid_space and live_owner(run_dir) and has_ended(owner.job):
             return owner.job
     return None
 
 
-def _read(run_dir: Path) -> Owner:
+def read(run_dir: Path) -> Owner:
     return msgspec.json.decode(owner_path(run_dir).read_bytes(), type=Owner)
 
 
@@ -82,7 +82,7 @@ def keep_fresh(run_dir: Path, keeper: Owner, on_deposed: Callable[[], object]) -
         while True:
             time.sleep(TOUCH_SECONDS)
             with suppress(OSError, msgspec.DecodeError):
-                if _read(run_dir) != keeper:
+                if read(run_dir) != keeper:
                     on_deposed()
                 os.utime(owner_path(run_dir))
 
@@ -91,7 +91,7 @@ def keep_fresh(run_dir: Path, keeper: Owner, on_deposed: Callable[[], object]) -
 
 def release(run_dir: Path, keeper: Owner) -> None:
     with suppress(OSError, msgspec.DecodeError):
-        if _read(run_dir) == keeper:
+        if read(run_dir) == keeper:
             owner_path(run_dir).unlink()
 
 
@@ -99,7 +99,7 @@ def live_owner(run_dir: Path, ended_job: str | None = None) -> str | None:
     """Describes the run that is writing to the directory, if one is."""
     try:
         age = time.time() - owner_path(run_dir).stat().st_mtime
-        owner = _read(run_dir)
+        owner = read(run_dir)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:

@@ -1,5 +1,7 @@
 """Nodes, requests for their resources, and grants."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from rhapsody.messages.power import Rating
@@ -56,6 +58,10 @@ Placement = list[tuple[str, int]]
 
 def gpus_of(grant: Grant) -> set[tuple[str, str]]:
     return {(slot.node, gpu) for slot in grant for gpu in slot.gpus}
+
+
+def ranks_by_node(grant: Grant) -> dict[str, int]:
+    return dict(Counter(slot.node for slot in grant))
 
 
 class Site(Struct, frozen=True):

@@ -57,6 +57,20 @@ class ClaimIds(Question):
     """The answer is the first of `CHILD_IDS_PER_CLAIM` ids. Those tasks' outcomes go to the link that asked."""
 
 
+class TakeIds(Question):
+    """The answer is the first of so many ids. In a run that serves, the script and the API both number tasks."""
+
+    count: int
+
+
+class TakeGlance(Question):
+    """From the API's server, which gets a `Glance`, and from then on `Written`."""
+
+
+class Written(Message):
+    """The journal has new outcomes of posted tasks."""
+
+
 class Reclaim(Question):
     """Ends a `Lend`. The answer is the CPUs that the rank now has, or None if its attempt is over."""
 
@@ -201,6 +215,8 @@ class Welcome(Message):
     nodes: list[NodeInfo]
     resumes: bool = False
     """The directory holds earlier runs that count."""
+    first_id: int = 1
+    """Lower ones may be those of posted tasks."""
 
 
 class Aborted(Message):

@@ -79,6 +79,64 @@ class Started(Message):
     task: int
     attempt: int
     node: str
+    time: float = 0.0
+    ranks: dict[str, int] | None = None
+    """By node, if it has several."""
+
+
+class Posted(Message):
+    """Tasks that a client has sent to the API. They keep their ids in later runs, and go on there."""
+
+    time: float
+    folder: str
+    """Where their relative paths and modules are looked up."""
+    first: int
+    entries: list[bytes]
+    """Each as JSON. Their ids count from `first`."""
+    key: str = ""
+    digest: bytes = b""
+    """Of the request that had this idempotency key."""
+    claims: list[float] | None = None
+    """If the agent's token sent them, the most core-seconds that each can take."""
+
+
+class Steered(Message):
+    """A service or policy as a client of the API has left it, which later runs set up again."""
+
+    kind: Literal["service", "policy"]
+    name: str
+    folder: str
+    fields: bytes
+    """As JSON. Empty for a service that was stopped."""
+
+
+class Placed(Message):
+    """Replicas have got their resources, or given them back."""
+
+    time: float
+    began: dict[int, tuple[str, Shape, dict[str, int]]]
+    """Each one's service, shape, and ranks by node."""
+    ended: list[int]
+
+
+class Traffic(Message):
+    """A service's calls: those that are open now, and those that were answered since its last such record."""
+
+    time: float
+    service: str
+    queued: int
+    running: int
+    answered: int
+    seconds: float
+    """From arrival to answer, summed."""
+    slowest: float
+
+
+class TrafficSeen(Message):
+    """One gateway's part of that. It is no record."""
+
+    node: str
+    traffic: Traffic
 
 
 class Printed(Message):
@@ -119,6 +177,21 @@ class Progress(Message):
     stragglers: list[str] = field(default_factory=list)
     """A sentence about each of the latest few."""
     power: PowerStatus | None = None
+    idle: dict[str, float] = field(default_factory=dict)
+    """The core-seconds that nobody held, by cause."""
+
+
+class Glance(Message):
+    """Sent ahead of the reply to a `TakeGlance`. It is no record."""
+
+    progress: Progress
+    free_gpus: float
+    free_memory: int
+    seconds_left: float | None
+    """Until the run begins to stop."""
+    is_stopping: bool
+    policies: dict[str, str]
+    """By kind."""
 
 
 class RunEnded(Message):
@@ -155,6 +228,10 @@ Record = (
     | Replayed
     | Answered
     | Started
+    | Posted
+    | Steered
+    | Placed
+    | Traffic
     | Printed
     | Retried
     | Outcome

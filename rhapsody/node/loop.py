@@ -20,10 +20,13 @@ def until_ended() -> "asyncio.Future[str]":
 
     loop.set_exception_handler(on_error)
     loop.add_signal_handler(END, end, ended, "it was told to end")
-    # A worker takes several descriptors, and a node can have hundreds of workers.
+    allow_many_files()  # a worker takes several, and a node can have hundreds of workers
+    return ended
+
+
+def allow_many_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    return ended
 
 
 def end(ended: "asyncio.Future[str]", cause: str) -> None:

@@ -66,7 +66,7 @@ class ControllerProcess:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env=_environment(),
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C is the script's to handle
             )
 
@@ -102,7 +102,7 @@ def _scratch_base() -> str:
     return gettempdir()
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """The run's processes start in other folders than the script."""
     env = os.environ | _job_spans.get(os.environ.get("SLURM_JOB_ID"), {})
     if env.get("PYTHONPATH"):

@@ -27,8 +27,8 @@ _MODEL_BATCH, _SERVER_BATCH = 32, 256
 _REDIRECTION = re.compile(r"(>|\btee( -a)? )\s*\S+")
 
 
-def start_service(spec: Service, templates: Templates, caller: Caller) -> ServiceHandle:
-    plan, key = _plan(spec, templates)
+def start_service(spec: Service, templates: Templates, caller: Caller, folder: str = "") -> ServiceHandle:
+    plan, key = _plan(spec, templates, folder or cwd())
     named = (spec.args, dict(spec.kwargs), plan.container, spec.command and _names_of_files(spec.command, plan))
     staged = [stamps.stamp(os.fsencode(path)) for path in plan.stage]
     plan.content = hash_bytes(key + files_of(named) + atoms_as_bytes(staged))
@@ -53,14 +53,14 @@ def _names_of_files(command: tuple[str, ...], plan: ServicePlan) -> list[str | N
     return [program, *words, *sources, *env.values()]
 
 
-def _plan(spec: Service, templates: Templates) -> tuple[ServicePlan, bytes]:
+def _plan(spec: Service, templates: Templates, folder: str) -> tuple[ServicePlan, bytes]:
     """The plan, and what the service adds to the key of a task that gets its handle."""
     least, most = spec.replicas if isinstance(spec.replicas, tuple) else (spec.replicas, spec.replicas)
     plan = ServicePlan(
         name=spec.name,
         shape=spec._shape(),
         model=None,
-        workdir=cwd(),
+        workdir=folder,
         replicas=max(least, 1),
         most=most,
         priority=spec.priority,

@@ -20,6 +20,7 @@ from rhapsody.specs.units import count, parse_size
 
 if TYPE_CHECKING:
     from rhapsody.serving.handle import ServiceHandle
+    from rhapsody.session.server import Server
     from rhapsody.specs.service import Service
     from rhapsody.specs.task import Task
     from rhapsody.store.client import Store
@@ -35,6 +36,7 @@ class Session(concurrent.futures.Executor):
 
     `cores`, `gpus` and `memory` state this machine's size in place of what is discovered.
     Each of `policies` replaces the default of its kind. `store_memory` is the store's limit on each node.
+    `serve` opens the REST API and the dashboard: True, or a dict of settings (docs/steering.md).
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Session(concurrent.futures.Executor):
         gpus: int | None = None,
         memory: int | str | None = None,
         policies: Iterable[object] = (),
+        serve: bool | dict[str, Any] = False,
         store_memory: int | str | None = None,
     ) -> None:
         size = _checked_size(cores, gpus, memory)
@@ -62,8 +65,13 @@ class Session(concurrent.futures.Executor):
         self.run_dir = make_run_dir(run_dir)
         self._process = ControllerProcess(self.run_dir, *size, pickled_policies, store_limit)
         self._signal = ""
+        self._server: Server | None = None
         try:
             signals.listen(self._on_signal)
+            if serve or isinstance(serve, dict):
+                from rhapsody.session import server
+
+                self._server = server.Server(self.run_dir, serve, lambda text: self._tracker.display.say(text))
             from rhapsody.client.keys import Keys
             from rhapsody.client.snapshot import Snapshots
             from rhapsody.serving.caller import Caller
@@ -72,11 +80,15 @@ class Session(concurrent.futures.Executor):
             from rhapsody.submitting.submitter import Submitter
             from rhapsody.submitting.templates import Templates
 
-            self._tracker = SessionTracker(self.run_dir, self._process)
+            self._tracker = SessionTracker(self.run_dir, self._process, serves=bool(self._server))
             if self._signal:
                 self._tracker.on_signal(self._signal)
             welcome = self._tracker.welcome()
+            if self._server:
+                self._server.open(welcome.place)
         except BaseException as error:
+            if self._server:
+                self._server.close()
             signals.stop_listening(self._on_signal)
             self._process.end()
             self._process.wait()
@@ -104,9 +116,14 @@ class Session(concurrent.futures.Executor):
 
         return Store(self._caller.place, is_the_scripts=True)
 
+    @property
+    def url(self) -> str:
+        """Of the REST API and the dashboard."""
+        return self._serving("url").url
+
     @cached_property
     def token(self) -> str:
-        """What a service's URL takes as a bearer token, or as an API key."""
+        """What the API and a service's URL take as a bearer token, or as an API key."""
         from rhapsody.messages.evidence import SCRIPT
         from rhapsody.wire import addresses, tokens
 
@@ -142,6 +159,7 @@ class Session(concurrent.futures.Executor):
         if not isinstance(service, Service):
             raise SpecError(f"start takes an rh.Service, not {service!r:.80}")
         self._submitter.check_open()
+        self._tracker.services.add(service.name)
         return start_service(service, self._templates, self._caller)
 
     def set_policy(self, policy: object, /) -> None:
@@ -153,6 +171,13 @@ class Session(concurrent.futures.Executor):
         self._submitter.check_open()
         if failure := self._tracker.link.ask(SetPolicy(0, pickled)).failure:
             raise (SpecError if failure.reason == "unfit" else RhapsodyError)(failure.message)
+
+    def wait_for_shutdown(self) -> None:
+        """Leaves the run to the API's clients, until one shuts it down, it idles too long, or its time is up."""
+        server = self._serving("wait_for_shutdown")
+        self._tracker.flush()
+        if cause := server.wait():
+            self._tracker.display.say(f"the run ends, since {cause}")
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks, lets those that it has finish, and ends the run."""
@@ -199,6 +224,11 @@ class Session(concurrent.futures.Executor):
                 tracker.display.say(f"while the run stopped, the script raised {error!r:.500}")
         self._exit_out_of_time()
 
+    def _serving(self, what: str) -> "Server":
+        if self._server is None:
+            raise SpecError(f"{what} is for a run that serves. Open it as Session(serve=True)")
+        return self._server
+
     def _on_signal(self, name: str) -> None:
         self._signal = name
         if hasattr(self, "_tracker"):
@@ -225,6 +255,8 @@ class Session(concurrent.futures.Executor):
         self._tracker.draining = True
         try:
             self._tracker.drain(lambda: self._caller.pending.copy().values())
+            if self._server:
+                self._server.drain()
         except BaseException as error:
             self._close(f"the script raised {type(error).__name__}")
             raise
@@ -252,6 +284,8 @@ class Session(concurrent.futures.Executor):
             atexit.unregister(self._at_exit)
             open_sessions.remove(self)
             self._process.wait()
+            if self._server:
+                self._server.close()
             self._caller.close()
             if "store" in vars(self):
                 self.store._disconnect()

@@ -4,7 +4,8 @@ import _thread
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from rhapsody.messages import control
 from rhapsody.messages.base import Message
 from rhapsody.messages.records import Progress, RunEnded
 from rhapsody.messages.services import ServiceFailed
-from rhapsody.messages.tasks import Replays, Settled
+from rhapsody.messages.tasks import FIRST_CHILD, Replays, Settled
 from rhapsody.messages.values import STOPPED, Failure
 from rhapsody.session import signals
 from rhapsody.session.process import ControllerProcess, remember_job_span
@@ -31,13 +32,29 @@ if TYPE_CHECKING:
 _LOOKS = 3
 _LEAST_SCRIPT_SECONDS, _MOST_SCRIPT_SECONDS = 0.5, 3.0
 """How long a script has, after a run that was out of time, before it is interrupted."""
+_IDS_AT_A_TIME = 1000
+
+
+class _TakenIds(Iterator[int]):
+    """In a run that serves, where the API numbers tasks too."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._taken: Iterator[int] = iter(())
+
+    def __next__(self) -> int:
+        if (taken := next(self._taken, None)) is None:
+            # Without an answer the run has ended, and any unused id will do for a future that fails.
+            taken = self._link.ask(control.TakeIds(0, _IDS_AT_A_TIME)).answer or FIRST_CHILD - _IDS_AT_A_TIME
+            self._taken = iter(range(taken + 1, taken + _IDS_AT_A_TIME))
+        return taken
 
 
 class SessionTracker(Tracker):
     order: "Order"
     """Only in a run that resumes."""
 
-    def __init__(self, run_dir: Path, process: ControllerProcess) -> None:
+    def __init__(self, run_dir: Path, process: ControllerProcess, serves: bool) -> None:
         super().__init__(str(run_dir))
         pickling.name_class = lambda cls: fingerprint(cls).key.hex()
         self.display = Display()
@@ -47,6 +64,9 @@ class SessionTracker(Tracker):
         """The script has closed the session."""
         self.count_calls: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """How many of the script's calls to services have ended, and how many are open."""
+        self.services: set[str] = set()
+        """Those that the script has started. Another's failure is the concern of the API's client."""
+        self._serves = serves
         self._must_leave_by = 0.0
         self._stalls: list[int] = []
         self._idleness: Idleness | None = None
@@ -67,6 +87,7 @@ class SessionTracker(Tracker):
         # Until every core has work and more to follow, nothing is held back for a batch.
         self._urgent_below = min(2 * sum(len(node.cores) for node in self._welcome.nodes), 64)
         self.place = self._welcome.place
+        self._ids = _TakenIds(self.link) if self._serves else count(self._welcome.first_id)
         return self._welcome
 
     @property
@@ -127,14 +148,16 @@ class SessionTracker(Tracker):
             case Progress():
                 signals.tap_new_handlers()
                 self.display.update(message, *self.count_calls())
-                if self.draining and (message.waiting or self._only_waits):
+                if self.draining and not self._serves and (message.waiting or self._only_waits):
                     self._tell_if_only_waiting()
             case control.Notice():
                 self.forget_fits()
                 self.display.say(message.text)
             case ServiceFailed(service, failure):
                 subject = f"service {service!r}"
-                self.unretrieved.add(service, subject, failures.to_exception(failure, subject, self.run_dir, service))
+                if service in self.services:
+                    error = failures.to_exception(failure, subject, self.run_dir, service)
+                    self.unretrieved.add(service, subject, error)
                 self.display.say(f"{subject} {failure.message}")
             case control.Welcome():
                 self._welcome = message

@@ -54,6 +54,9 @@ class Store(Keyed):
             kind, parts = values.encode(value)
         except Exception as error:
             raise SpecError(f"the value for {key!r} cannot be pickled: {failures.summary(error)}") from error
+        self._put_encoded(key, kind, parts)
+
+    def _put_encoded(self, key: str, kind: Kind, parts: list[bytes | memoryview]) -> None:
         size = sum(map(len, parts))
         if size <= INLINE_BYTES:
             self._exchange(key, _ask, Put(0, key, Entry(kind, b"".join(parts))))
@@ -62,6 +65,9 @@ class Store(Keyed):
 
     def get(self, key: str, timeout: float | None = None) -> Any:
         """Waits for the key, and leaves it there. Arrays are read-only. Raises `TimeoutError` after `timeout`."""
+        return values.decode(*self._get_encoded(key, timeout))
+
+    def _get_encoded(self, key: str, timeout: float | None) -> tuple[Kind, bytes | memoryview]:
         self._use(key)
         if timeout is not None:
             if not isinstance(timeout, Real) or timeout != timeout:
@@ -81,7 +87,7 @@ class Store(Keyed):
                 continue
             assert entry
             if (data := self._read(entry) if entry.data is None else entry.data) is not None:
-                return values.decode(entry.kind, data)
+                return entry.kind, data
 
     def delete(self, key: str) -> None:
         """A key that is not there is no error. Arrays that readers have stay as they are."""

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from rhapsody.client.chunks import Chunked, results_before
 from rhapsody.errors import SpecError
-from rhapsody.submitting.submitter import Submitter, unwrap
+from rhapsody.submitting.drafts import unwrap
+from rhapsody.submitting.submitter import Submitter
 from rhapsody.submitting.task_future import TaskFuture
 from rhapsody.submitting.templates import name_of
 

@@ -8,37 +8,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rhapsody import plugins
-from rhapsody.client.by_name import ByName
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Shape
-from rhapsody.session.policies import packed
 from rhapsody.specs.service import Service
 from rhapsody.specs.task import Task
 from rhapsody.submitting.templates import route
 from rhapsody.workflow import functions, slips
 from rhapsody.workflow.document import (
     Fields,
-    Items,
     Node,
     Text,
     is_blank,
     mapping,
     read_document,
-    text_of,
 )
-from rhapsody.workflow.fields import build, checked, plain
+from rhapsody.workflow.entries import callable_of, policies_of, service_of
+from rhapsody.workflow.fields import checked
 from rhapsody.workflow.maps import Map
 from rhapsody.workflow.mistakes import Mistake, suggest, within
 from rhapsody.workflow.order import MOST_DEPENDENCIES, Link, in_order, named, paired
-from rhapsody.workflow.placeholders import Scope, names_in
-from rhapsody.workflow.programs import words_of
+from rhapsody.workflow.placeholders import names_in
+from rhapsody.workflow.serving import Serving, read_serving
 from rhapsody.workflow.steps import OWN_FIELDS, Step, workdir_of
 from rhapsody.workflow.sweeps import MOST_TASKS, Sweep, read_sweep
 
 VERSION = 1
-SECTIONS = ("version", "services", "tasks", "policies")
-_OF_A_SERVER = ("host", "port", "rank", "size", "head", "head_port")
+SECTIONS = ("version", "services", "tasks", "policies", "serve")
 _EXAMPLE = "tasks: {hello: {command: echo hello}}"
 
 
@@ -50,6 +45,7 @@ class Workflow:
     services: list[tuple[Service, int]] = field(default_factory=list)
     """Each with its line."""
     policies: dict[str, object] = field(default_factory=dict)
+    serving: Serving | None = None
     steps: dict[str, Step] = field(default_factory=dict)
     """Each behind those that it comes after."""
     sizes: dict[tuple[Shape, str | None], tuple[Step, Task, str]] = field(default_factory=dict)
@@ -73,20 +69,25 @@ class Workflow:
         return [self._workdirs[link.name][row] if part == "workdir" else f"RESULT:{link.name}" for row in rows]
 
 
-def load(file: str | os.PathLike[str]) -> Workflow:
+def load(file: str | os.PathLike[str], may_be_empty: bool = False) -> Workflow:
     """Raises `SpecError` for the first mistake. It imports the modules that the file names."""
     workflow = Workflow(Path(file), Path(file).resolve().parent)
     with within(file=workflow.file):
         try:
-            sections = _sections(read_document(workflow.file))
+            sections = _sections(read_document(workflow.file), may_be_empty)
         except OSError as error:
             raise SpecError(f"cannot read {file}: {error.strerror}") from None
         if str(workflow.folder) not in sys.path:
             sys.path.insert(0, str(workflow.folder))
-        _add_policies(workflow, sections.get("policies", Fields()))
+        with within("policies"):
+            workflow.policies = policies_of(sections.get("policies", Fields()))
         for name, node in _entries(sections, "services", "surrogate: {model: models:Surrogate}").items():
             with within(f"services.{name}"):
-                workflow.services.append((_service(name, node, workflow), node.line))
+                workflow.services.append((service := service_of(name, node, workflow.folder), node.line))
+                workflow.note(slips.small_memory(service.memory, node))
+        if "serve" in sections:
+            with within("serve"):
+                workflow.serving = read_serving(sections["serve"], workflow.folder)
         _add_steps(workflow, _entries(sections, "tasks", "hello: {command: echo hello}"))
         for step in workflow.steps.values():
             with within(f"tasks.{step.name}"):
@@ -95,7 +96,7 @@ def load(file: str | os.PathLike[str]) -> Workflow:
     return workflow
 
 
-def _sections(document: Node) -> Fields:
+def _sections(document: Node, may_be_empty: bool) -> Fields:
     if is_blank(document):
         raise Mistake(1, f"the file is empty. The least that it needs is `{_EXAMPLE}`")
     sections = mapping(document, _EXAMPLE)
@@ -107,7 +108,9 @@ def _sections(document: Node) -> Fields:
         if key not in SECTIONS and not key.startswith("x-"):
             hint = f"{suggest(key, SECTIONS, 'keys')} Indent a task under tasks, and start a key for anchors with x-"
             raise Mistake(sections.line_of(key), f"unknown key {key!r:.80}. {hint}")
-    if not sections.given().get("tasks"):
+    if "serve" in sections and is_blank(sections["serve"]):
+        sections["serve"] = Fields()
+    if not (sections.given().get("tasks") or "serve" in sections or may_be_empty):
         raise Mistake(sections.line_of("tasks"), f"there are no tasks. Add some, as in `{_EXAMPLE}`")
     return sections.given()
 
@@ -127,60 +130,13 @@ def _entries(sections: Fields, section: str, example: str) -> dict[str, Fields]:
     return entries
 
 
-def _add_policies(workflow: Workflow, node: Node) -> None:
-    if not isinstance(node, Fields):
-        names = node if isinstance(node, Items) else [node]
-        node = Fields((text_of(name, "a policy in a list"), Fields()) for name in names)
-    for key, settings in node.items():
-        name = Text.at(node.line_of(key), key)
-        with within("policies"):
-            if name not in (installed := plugins.installed("policies")):
-                raise Mistake(name.line, f"unknown policy {name!r:.80}. {suggest(name, sorted(installed), 'policies')}")
-            make = plugins.load("policies", str(name))
-            given = {} if is_blank(settings) else functions.constant(mapping(settings, f"{name}: {{setting: value}}"))
-            if signature := functions.signature_of(make):
-                functions.check_call(signature, name, (), given)
-            try:
-                workflow.policies[str(name)] = make(**given)
-                packed(workflow.policies.values())
-            except (TypeError, ValueError) as error:
-                raise Mistake(name.line, str(error).removeprefix("policies: ")) from None
-
-
-def _service(name: str, node: Fields, workflow: Workflow) -> Service:
-    if node.get("name", name) != name:
-        raise Mistake(node.line_of("name"), "a service's key is its name. Remove this line")
-    fields = {
-        str(key): functions.constant(value) if key in ("args", "kwargs") else plain(value)
-        for key, value in node.items()
-    }
-    if "command" in node:
-        fields["command"] = [word.text for word in words_of(node["command"], "command", Scope(), _OF_A_SERVER)]
-    service = build(Service, fields | {"name": name}, node)
-    if "model" in node:
-        model = _find(node, "model", workflow)
-        if signature := functions.signature_of(model):
-            functions.check_call(signature, text_of(node["model"], "model"), service.args, service.kwargs)
-        if isinstance(model, type):
-            build(Service, fields | {"name": name, "model": model}, node)
-    workflow.note(slips.small_memory(service.memory, node))
-    return service
-
-
-def _find(node: Fields, key: str, workflow: Workflow) -> Any:
-    reference, env = text_of(node[key], key), node.get("env", ())
-    has_own_environment = "setup" in node or "container" in node or "PYTHONPATH" in env
-    found = functions.find(reference, workflow.folder, has_own_environment)
-    return ByName(str(reference)) if found is None else found
-
-
 def _add_steps(workflow: Workflow, entries: dict[str, Fields]) -> None:
     tasks = dependencies = 0
     services = {service.name: service for service, _ in workflow.services}
     for name in in_order(entries, services):
         node = entries[name]
         with within(f"tasks.{name}"):
-            function = _find(node, "function", workflow) if "function" in node else None
+            function = callable_of(node, "function", workflow.folder) if "function" in node else None
             partners = named(node, "after_each")
             if "for_each" in node:
                 signature = functions.signature_of(function.function if isinstance(function, Task) else function)

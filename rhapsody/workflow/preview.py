@@ -12,7 +12,7 @@ from rhapsody.workflow.loading import Workflow
 from rhapsody.workflow.maps import Map
 from rhapsody.workflow.steps import KINDS, Call, Step
 
-_DURATIONS = ("timeout", "estimate", "start_timeout", "stall_timeout", "call_timeout", "grace")
+_DURATIONS = ("timeout", "estimate", "start_timeout", "stall_timeout", "call_timeout", "grace", "idle")
 
 
 def preview(workflow: Workflow) -> Iterator[str]:
@@ -21,6 +21,10 @@ def preview(workflow: Workflow) -> Iterator[str]:
     for service, _ in workflow.services:
         yield f"service {service.name}"
         yield from (f"  {name}: {text}" for name, text in _settings(service).items() if name != "name")
+    if serving := workflow.serving:
+        yield "serve"
+        yield from (f"  {name}: {text}" for name, text in _settings(serving.limits).items())
+        yield from (f"  template {name}({', '.join(one.parameters)})" for name, one in serving.templates.items())
     for step in workflow.steps.values():
         yield from _step(step, workflow)
     yield f"{count(workflow.task_count, 'task')} would run. Nothing was started."

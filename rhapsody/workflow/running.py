@@ -12,6 +12,7 @@ from typing import Any
 
 from rhapsody.client.digest import hash_bytes
 from rhapsody.errors import SpecError
+from rhapsody.session.server import Prepared
 from rhapsody.session.session import Session
 from rhapsody.submitting.task_future import TaskFuture
 from rhapsody.workflow.loading import Workflow
@@ -26,8 +27,9 @@ _MAP_TAKES_A_CORE = "\nA map is a task. Give its service fewer replicas, or `cor
 
 def run(workflow: Workflow) -> bool:
     """Whether all is done. What has failed is told on stderr."""
+    serve: Any = Prepared(workflow.serving, workflow.folder) if workflow.serving else False
     with _as_the_script(workflow.file):
-        session = Session(policies=tuple(workflow.policies.values()))
+        session = Session(policies=tuple(workflow.policies.values()), serve=serve)
     submitted = _Submitted(workflow, session)
     trouble: Exception | None = None
     all_in = False
@@ -35,6 +37,8 @@ def run(workflow: Workflow) -> bool:
         with chdir(workflow.folder), session, within(file=workflow.file):
             submitted.start()
             all_in = True
+            if serve:
+                session.wait_for_shutdown()
     except Exception as error:
         if isinstance(error, SpecError) and not all_in:
             raise
@@ -42,6 +46,8 @@ def run(workflow: Workflow) -> bool:
     finally:
         # Also at the end of the walltime, which leaves as a SystemExit.
         lines = summarise(workflow, submitted.futures, trouble, session.run_dir)
+        if session._server and (unseen := session._server.unseen_failure):
+            lines.append(unseen)
         sys.stderr.writelines(f"{line}\n" for line in lines)
     return not lines
 

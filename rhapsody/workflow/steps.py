@@ -44,7 +44,8 @@ class Step:
         for link in links:
             scope.links |= {f"{link.name}.workdir": link.many, f"{link.name}.result": link.many}
             scope.links[f"{link.name}.table"] = False
-        self._defaults: dict[str, Any] = {"name": name}
+        self._defaults: dict[str, Any] = {"name": name} if name else {}
+        self._specs: dict[tuple[str, ...], Task] = {}
         if isinstance(function, Task):
             self._defaults = {field: getattr(function, field) for field in function.model_fields_set} | self._defaults
             function = function.function
@@ -66,8 +67,7 @@ class Step:
         ]
 
     def calls(self, lookup: Lookup) -> Iterator[Call]:
-        """A spec is checked once for each set of values in its fields."""
-        names, specs = self.sweep.names, dict[tuple[str, ...], Task]()
+        names = self.sweep.names
         shared = {name: _look_up(lookup, link, part, 0) for name, link, part in self.uses if link.pairs is None}
         paired = [use for use in self.uses if use[0] not in shared]
         for index, row in enumerate(self.sweep.rows()):
@@ -75,17 +75,21 @@ class Step:
             for name, link, part in paired:
                 values[name] = _look_up(lookup, link, part, index)
             try:
-                key = tuple([str(values[name]) for name in self.varies_with])
-                if (spec := specs.get(key)) is None:
-                    if len(specs) == _MOST_KEPT_SPECS:
-                        specs.clear()
-                    spec = specs[key] = self._spec(values)
-                call = Call(row, values, spec, *self.program.arguments(values))
+                call = self.call(values, row)
             except Mistake as mistake:
                 if row and (index or self.varies_with):
                     mistake.cause += f"\nThis is the task with {self.sweep.label(row)}{self.sweep.origin(index)}."
                 raise
             yield call
+
+    def call(self, values: Values, row: Row = ()) -> Call:
+        """A spec is checked once for each set of values in its fields."""
+        key, specs = tuple([str(values[name]) for name in self.varies_with]), self._specs
+        if (spec := specs.get(key)) is None:
+            if len(specs) == _MOST_KEPT_SPECS:
+                specs.clear()
+            spec = specs[key] = self._spec(values)
+        return Call(row, values, spec, *self.program.arguments(values))
 
     def varying_fields(self) -> set[str]:
         return {field for field, value in self.node.items() if names_in(value).intersection(self.varies_with)}

@@ -58,7 +58,7 @@ class Budget:
         self.allowance = scheduler.allowance = extras.allowance = Allowance(policy, account, metering, leases, now)
         self.holds_back = False
         """Some task waits for power in order to start."""
-        self._policy, self._account, self._metering = policy, account, metering
+        self.policy, self._account, self._metering = policy, account, metering
         self._tasks, self._leases, self._scheduler = tasks, leases, scheduler
         self._extras, self._preemption, self._waiting_tasks = extras, preemption, waiting_tasks
         self._is_new = True
@@ -130,7 +130,7 @@ class Budget:
     def _shed(self, consumers: list[_Consumer], watts: float, now: float) -> Iterator[Message]:
         if not consumers:
             self._calm_until = now + _LEAST_PAUSE_SECONDS / 10
-        for consumer in self._policy.shed(consumers, watts):
+        for consumer in self.policy.shed(consumers, watts):
             assert isinstance(consumer, _Consumer)
             if consumer.replica:
                 self._calm_until = now + _LEAST_PAUSE_SECONDS

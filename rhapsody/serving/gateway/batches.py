@@ -112,6 +112,7 @@ class ModelDispatcher(Dispatcher):
         self.dispatch()
         for batch, done in zip(finished, messages, strict=True):
             answer(batch, done.outputs)
+            self._count_answered(batch)
 
     def _on_gone(self, replica: _Replica) -> None:
         del self._replicas[replica.id]

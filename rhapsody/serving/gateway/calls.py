@@ -22,6 +22,7 @@ class Call(Struct, eq=False, gc=False):
     """Of a call over HTTP."""
     request: Any = None
     deaths: int = 0
+    since: float = 0.0
 
 
 def answer(calls: Iterable[Call], outputs: Iterable[Any]) -> None:

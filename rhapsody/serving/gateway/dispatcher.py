@@ -1,6 +1,7 @@
 """One service's waiting calls, and the replicas that they go to."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import repeat
@@ -10,6 +11,7 @@ from rhapsody import plugins
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.plugins import RoutingPolicy
+from rhapsody.messages.records import Traffic
 from rhapsody.messages.services import GAVE_UP, TAKES_NO_CALLS, Blame, Routes
 from rhapsody.messages.values import CANCELLED, Failure
 from rhapsody.serving.gateway.calls import Call, FairQueue, answer
@@ -38,6 +40,7 @@ class Dispatcher:
         self._resting: set[int] = set()
         """Replicas whose link broke a moment ago. The controller may be about to say why."""
         self._usable: list[int] = []
+        self._answered, self._seconds, self._slowest = 0, 0.0, 0.0
         self._reroute()
 
     @property
@@ -48,12 +51,20 @@ class Dispatcher:
         queues = self._shared, *self._bound.values()
         return sum([queue.count(caller) for queue in queues] if caller else map(len, queues))
 
+    def take_traffic(self) -> Traffic:
+        totals = self._answered, self._seconds, self._slowest
+        self._answered, self._seconds, self._slowest = 0, 0.0, 0.0
+        return Traffic(0.0, self.routes.service, self.queued(), self.running, *totals)
+
     def update(self, routes: Routes) -> None:
         self.routes = routes
         self._reroute()
 
     def add(self, calls: list[Call]) -> None:
         """Of one caller."""
+        now = time.monotonic()
+        for call in calls:
+            call.since = now
         self._shared.extend(calls)
         self.dispatch()
 
@@ -82,6 +93,12 @@ class Dispatcher:
     def _feed(self, replica: int, queue: FairQueue) -> None:
         """Sends from the queue for as long as this replica has room."""
         raise NotImplementedError
+
+    def _count_answered(self, calls: list[Call]) -> None:
+        now, arrivals = time.monotonic(), [call.since for call in calls]
+        self._answered += len(calls)
+        self._seconds += now * len(calls) - sum(arrivals)
+        self._slowest = max(self._slowest, now - min(arrivals))
 
     def _bind(self) -> None:
         loads = {replica: self._in_hand(replica) + len(self._bound[replica]) for replica in self._usable}

@@ -8,6 +8,7 @@ from itertools import repeat
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
 from rhapsody.messages.evidence import SCRIPT
+from rhapsody.messages.records import TrafficSeen
 from rhapsody.messages.services import Calls, Guard, Load, Routes, StopReplica, Withdraw
 from rhapsody.messages.values import Failure
 from rhapsody.serving.gateway.batches import ModelDispatcher
@@ -110,10 +111,14 @@ class Gateway:
 
     async def _report_loads(self) -> None:
         told: dict[str, Load] = {}
+        was_open: dict[str, tuple[int, int]] = {}
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             for name, service in self._services.items():
-                routes = service.routes
+                routes, traffic = service.routes, service.take_traffic()
+                if traffic.answered or (traffic.queued, traffic.running) != was_open.get(name, (0, 0)):
+                    was_open[name] = traffic.queued, traffic.running
+                    self._controller.send(TrafficSeen(self._place.node, traffic))
                 if routes.most <= routes.least:
                     continue
                 inside = sum(door.queued_inside for door in self._doors.values() if door.service == name)

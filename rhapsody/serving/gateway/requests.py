@@ -113,6 +113,7 @@ class ServerDispatcher(Dispatcher):
         else:
             self._blamed_in_a_row = 0
             answer([call], [outcome])
+            self._count_answered([call])
         self.dispatch()
 
     async def _attempt(self, replica: int, call: Call) -> web.StreamResponse | bytes | Failure | NoAnswer:

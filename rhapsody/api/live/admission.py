@@ -1,0 +1,204 @@
+"""Takes posted tasks into the run, one request at a time, and those that earlier runs have left."""
+
+import asyncio
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from msgspec import json
+
+from rhapsody.api.live.batches import Batch, Builder
+from rhapsody.api.live.entries import RESULT_OF, Placed, expanded, listed, with_ids
+from rhapsody.api.live.link import ControllerLink
+from rhapsody.api.live.recipes import NeedsAThread, Recipes
+from rhapsody.api.problems import Problem
+from rhapsody.api.view.reader import Reader
+from rhapsody.api.view.table import DONE, numbers
+from rhapsody.client import failures
+from rhapsody.client.digest import hash_bytes
+from rhapsody.errors import SpecError
+from rhapsody.messages.allocation import Shape
+from rhapsody.messages.control import CheckFit, Judged, TakeIds
+from rhapsody.messages.records import Posted, Replayed
+from rhapsody.messages.values import Failure
+from rhapsody.submitting.templates import Templates
+from rhapsody.workflow.data import BadField, joined
+from rhapsody.workflow.serving import Serving
+
+MOST_UNFINISHED = 1_000_000
+CHECK_SECONDS = 100.0
+
+_IDS_AT_A_TIME = 1000
+_QUICK_BYTES = 16 << 10
+
+Result = TypeVar("Result")
+
+
+class Request(NamedTuple):
+    body: object
+    raw: bytes
+    key: str
+    is_agent: bool
+
+    @property
+    def digest(self) -> bytes:
+        return hash_bytes(json.encode(self.body, order="sorted")) if self.key else b""
+
+
+def repeated(reader: Reader, request: Request) -> range | None:
+    """The ids that an earlier request with this idempotency key was given."""
+    if not (offset := reader.index.requests.get((request.is_agent, request.key))):
+        return None
+    posted: Posted = reader.read_batch(offset)
+    if posted.digest != request.digest:
+        cause = f"this key was used for another request, whose first task is {posted.first}"
+        raise Problem(409, "Idempotency-Key", cause, "Send that request unchanged, or use a new key")
+    return range(posted.first, posted.first + len(posted.entries))
+
+
+async def in_a_thread(work: Callable[[], Result], field: str) -> Result:
+    """For what imports the user's modules."""
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(work), CHECK_SECONDS)
+    except TimeoutError:
+        cause = f"checking this took more than {CHECK_SECONDS:g} s, as when importing a module does not end"
+        raise BadField(field, f"{cause}. Let the module do no work when it is imported") from None
+
+
+class Admission:
+    def __init__(self, reader: Reader, link: ControllerLink, templates: Templates, serving: Serving) -> None:
+        self.lock = asyncio.Lock()
+        self.is_closed = False
+        self._reader, self._index, self._link, self._templates = reader, reader.index, link, templates
+        self._recipes, self._folder = Recipes(serving.templates), os.getcwd()
+        self._core_hours = serving.limits.core_hours
+        self._ids = range(0)
+        self._fitting: set[tuple[Shape, str | None, int]] = set()
+
+    async def post(self, request: Request) -> tuple[range, bool]:
+        """The tasks' ids, once they are in the journal, and whether they are new. It takes all of them or none."""
+        async with self.lock:
+            if known := repeated(self._reader, request):
+                return known, False
+            self.check_open()
+            entries = listed(request.body, request.is_agent)
+            if b"for_each" in request.raw:
+                entries = await in_a_thread(partial(expanded, entries, self._folder), "for_each")
+            if len(self._index.open_posts) + len(entries) > MOST_UNFINISHED:
+                raise Problem(429, "body", f"{MOST_UNFINISHED:,} tasks are unfinished", "Wait until some have ended")
+            ids = await self._next_ids(len(entries))
+            build = partial(
+                self._build, entries, ids.start, b"after" in request.raw or RESULT_OF.encode() in request.raw
+            )
+            try:
+                if len(request.raw) > _QUICK_BYTES or len(entries) > 100:
+                    raise NeedsAThread
+                encoded, batch = build(may_wait=False)
+            except NeedsAThread:
+                encoded, batch = await in_a_thread(partial(build, may_wait=True), "function")
+            for submit in batch.submits:
+                if refusal := await self._misfit(submit.template.shape, submit.template.pool):
+                    path, entry = entries[submit.submissions[0].task - ids.start]
+                    raise BadField(joined(path, _at_fault(entry, refusal)), f"the task {refusal}")
+            if request.is_agent:
+                self._check_cap(sum(batch.claims))
+            self._ids = self._ids[len(ids) :]
+            claims = batch.claims if request.is_agent else None
+            self._link.send(Posted(time.time(), self._folder, ids.start, encoded, request.key, request.digest, claims))
+            await self._submit(batch)
+            return ids, True
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Problem(409, "run", "it is shutting down, and takes no more work", "Start another on this directory")
+
+    async def resume(self) -> None:
+        """The caller holds the lock."""
+        for replayed in self._results_to_carry_over():
+            self._link.send(replayed)
+        if left := sorted(task for task, is_submitted in self._index.open_posts.items() if not is_submitted):
+            await self._submit(await asyncio.to_thread(self._rebuild, left))
+
+    def agent_account(self) -> dict[str, float | None]:
+        used, claimed = self._index.agent_seconds / 3600, sum(self._index.claims.values()) / 3600
+        left = None if self._core_hours is None else max(self._core_hours - used - claimed, 0.0)
+        return {"core_hours": self._core_hours, "used": used, "claimed": claimed, "left": left}
+
+    async def _next_ids(self, count: int) -> range:
+        if len(self._ids) < count:
+            first = (await self._link.ask(TakeIds(0, wanted := max(count, _IDS_AT_A_TIME)))).answer
+            self._ids = range(self._ids.start if first == self._ids.stop else first, first + wanted)
+        return self._ids[:count]
+
+    def _build(self, entries: list[Placed], first: int, has_links: bool, may_wait: bool) -> tuple[list[bytes], Batch]:
+        builder, encoded = Builder(self._reader, self._recipes, self._templates, first, may_wait), []
+        for task, (path, entry) in enumerate(with_ids(entries, first) if has_links else entries, first):
+            encoded.append(json.encode(entry))
+            try:
+                builder.add(task, entry, encoded[-1], self._folder)
+            except BadField as error:
+                raise BadField(joined(path, error.field), error.cause) from None
+        return encoded, builder.batch
+
+    def _rebuild(self, left: list[int]) -> Batch:
+        builder, index = Builder(self._reader, self._recipes, self._templates, left[-1], True), self._index
+        is_spent = self._core_hours is not None and index.agent_seconds >= self._core_hours * 3600
+        for task in left:
+            posted: Posted = self._reader.read_batch(index.own.posted[task])
+            encoded = posted.entries[task - posted.first]
+            try:
+                if is_spent and task in index.claims:
+                    raise SpecError(f"the agent has used its {self._core_hours:g} core-hours")
+                builder.add(task, json.decode(encoded), encoded, posted.folder)
+            except Exception as error:
+                cause = str(error) if isinstance(error, SpecError) else failures.summary(error)
+                name = index.kinds[index.own.kind[task]].name if index.own.state[task] else "task"
+                builder.refuse(task, name, Failure("launch", f"could not go on in this run: {cause}"))
+        return builder.batch
+
+    def _results_to_carry_over(self) -> list[Replayed]:
+        index, by_name = self._index, defaultdict[str, list[int]](list)
+        is_earlier = (numbers(index.own.state) == DONE) & (numbers(index.own.outcome) < index.run_offset)
+        for task in np.flatnonzero(is_earlier & (numbers(index.own.posted) > 0)).tolist():
+            by_name[index.kinds[index.own.kind[task]].name].append(task)
+        return [
+            Replayed(name, tasks, [index.own.outcome[task] for task in tasks])
+            for name, tasks in by_name.items()
+            if name not in index.carried_over
+        ]
+
+    async def _submit(self, batch: Batch) -> None:
+        for submit in batch.submits:
+            self._link.send(submit)
+        await self._link.ask(Judged(0))
+        await self._reader.catch_up()
+
+    async def _misfit(self, shape: Shape, pool: str | None) -> str:
+        if (request := (shape, pool, self._index.room_changes)) not in self._fitting:
+            if failure := (await self._link.ask(CheckFit(0, (shape,), pool))).failure:
+                return failure.message
+            self._fitting.add(request)
+        return ""
+
+    def _check_cap(self, core_seconds: float) -> None:
+        account = self.agent_account()
+        if account["left"] is not None and core_seconds / 3600 > account["left"] + 1e-9:
+            cause = (
+                f"this could take {core_seconds / 3600:.3g} core-hours, and {account['left']:.3g} of the agent's "
+                f"{account['core_hours']:g} are left: {account['used']:.3g} are used, and its unfinished tasks "
+                f"could take {account['claimed']:.3g}"
+            )
+            raise Problem(403, "core_hours", cause, "Submit fewer tasks, or wait for or cancel unfinished ones")
+
+
+def _at_fault(entry: dict[str, object], refusal: str) -> str:
+    """The field that a refusal of the core is about."""
+    words = {"runtime": "pool", "gpus": "GPU", "memory": "memory", "ranks": "rank", "cores": "core"}
+    given = [name for name in words if name in entry]
+    return next(
+        (name for name in given if words[name] in refusal), given[0] if given else "template" * ("template" in entry)
+    )

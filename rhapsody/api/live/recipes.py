@@ -1,0 +1,179 @@
+"""From an entry to a spec and its arguments. Entries that differ only in those share the checked spec."""
+
+import os
+import shlex
+from base64 import b64decode
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import json
+
+from rhapsody.api.live.entries import AS_TYPED, Entry
+from rhapsody.api.live.modules import Modules
+from rhapsody.client.argv import as_argument
+from rhapsody.client.by_name import ByName
+from rhapsody.client.pickled_call import call_pickled
+from rhapsody.errors import SpecError
+from rhapsody.specs.task import Task
+from rhapsody.workflow import functions
+from rhapsody.workflow.data import BadField, as_document, as_text
+from rhapsody.workflow.document import Fields, Text, mapping
+from rhapsody.workflow.entries import callable_of
+from rhapsody.workflow.fields import build, checked, plain
+from rhapsody.workflow.mistakes import Mistake, suggest
+from rhapsody.workflow.serving import TaskTemplate, step_with
+
+OWN_FIELDS = ("args", "kwargs", "for_each", "template", "parameters", "pickle")
+"""What an entry has beyond the fields of a `Task`."""
+
+Given = tuple[Task, list[Any], dict[str, Any]]
+
+_VARYING = frozenset({"args", "kwargs", "after", "for_each", "parameters", "pickle"})
+_OF_FILES = {"map": "POST each input to /v1/services/NAME/call", "after_each": "Give each task its own after"}
+_MOST_KEPT = 4096
+
+
+class NeedsAThread(Exception):
+    """The entry is of a new kind, and checking it may import a module."""
+
+
+class _Recipe(NamedTuple):
+    module: str
+    fill: Callable[[Entry], Given]
+
+
+class Recipes:
+    def __init__(self, templates: dict[str, TaskTemplate]) -> None:
+        self._templates = templates
+        self._known: dict[bytes, _Recipe] = {}
+        self._modules = Modules()
+        self._current: set[str] = set()
+
+    def begin_request(self) -> None:
+        self._current = set()
+
+    def given(self, entry: Entry, folder: str, may_wait: bool) -> Given:
+        if "template" in entry:
+            return self._of_template(entry)
+        if (parameters := entry.get("parameters")) is None:
+            fields = {field: value for field, value in entry.items() if field not in _VARYING}
+        else:
+            fields = {
+                field: value for field, value in entry.items() if field not in ("after", "for_each", "parameters")
+            }
+        names = None if parameters is None else tuple(_parameters(entry))
+        recipe = self._known.get(key := json.encode((fields, names, folder, "pickle" in entry)))
+        if recipe and recipe.module not in self._current:
+            if self._modules.has_changed(recipe.module):
+                recipe = None
+            else:
+                self._current.add(recipe.module)
+        if recipe is None:
+            if not may_wait:
+                raise NeedsAThread
+            recipe = self._known[key] = self._recipe(fields, names, folder, "pickle" in entry)
+        return recipe.fill(entry)
+
+    def _of_template(self, entry: Entry) -> Given:
+        if not isinstance(name := entry["template"], str) or name not in self._templates:
+            hint = suggest(str(name), self._templates, "templates")
+            raise BadField("template", f"the run has no template {name!r:.80}. {hint}")
+        call = self._templates[name].call(_parameters(entry))
+        return call.spec, call.args, call.kwargs
+
+    def _recipe(self, fields: Entry, names: tuple[str, ...] | None, folder: str, is_pickled: bool) -> _Recipe:
+        for field in fields.keys() & _OF_FILES.keys():
+            raise BadField(field, f"only a workflow file takes this. {_OF_FILES[field]}")
+        module = str(fields.get("function", "")).partition(":")[0]
+        if len(self._known) >= _MOST_KEPT or self._modules.has_changed(module):
+            self._known.clear()
+        self._modules.prepare(module, folder)
+        if folder != os.getcwd() and isinstance(workdir := fields.get("workdir") or "", str):
+            fields = fields | {"workdir": os.path.join(folder, os.path.expanduser(workdir))}
+        with as_document(fields | {"function": call_pickled} if is_pickled else fields) as document:
+            node = checked(Task, mapping(document, "{}"), () if is_pickled else OWN_FIELDS)
+            fill = _as_it_is(node, Path(folder)) if names is None else _with_placeholders(node, names, Path(folder))
+        self._modules.note(module)
+        return _Recipe(module, fill)
+
+
+def _as_it_is(node: Fields, folder: Path) -> Callable[[Entry], Given]:
+    """Without parameters there are no placeholders, so braces stay what they are."""
+    fields, signature = plain(node), None
+    if "function" in node:
+        function = callable_of(node, "function", folder)
+        if isinstance(function, Task):
+            fields = {field: getattr(function, field) for field in function.model_fields_set} | fields
+            function = function.function
+        elif isinstance(function, ByName):
+            fields.setdefault("name", function.reference.partition(":")[2])
+        fields["function"], signature = function, functions.signature_of(function)
+    spec, label = build(Task, fields, node), Text(node.get("function", ""))
+    fitting: set[tuple[object, ...]] = set()
+
+    def fill(entry: Entry) -> Given:
+        args, kwargs = entry.get("args"), entry.get("kwargs") or {}
+        if not isinstance(kwargs, dict) or (kwargs and not spec.function):
+            raise BadField("kwargs", 'only a function takes kwargs, as in {"name": 1}. Use args')
+        if not isinstance(args, list):
+            args = [] if args is None else _words(args) if isinstance(args, str) and not spec.function else [args]
+        if spec.function is call_pickled:
+            return spec, [_decoded(entry.get("pickle")), *args], {}
+        if signature and (len(args), *kwargs) not in fitting:
+            try:
+                functions.check_call(signature, label, args, kwargs)
+            except Mistake as mistake:
+                raise BadField("kwargs" if kwargs else "args", mistake.cause) from None
+            fitting.add((len(args), *kwargs))
+        return spec, args if spec.function else list(map(_argument, args)), kwargs
+
+    return fill
+
+
+def _with_placeholders(node: Fields, names: tuple[str, ...], folder: Path) -> Callable[[Entry], Given]:
+    step = step_with("", node, names, folder)
+
+    def fill(entry: Entry) -> Given:
+        try:
+            call = step.call({name: _value(name, value) for name, value in entry["parameters"].items()})
+        except Mistake as mistake:
+            raise BadField("parameters", mistake.cause) from None
+        return call.spec, call.args, call.kwargs
+
+    return fill
+
+
+def _parameters(entry: Entry) -> dict[str, Any]:
+    if not isinstance(parameters := entry.get("parameters") or {}, dict):
+        raise BadField("parameters", f'{parameters!r:.60} is no object. Give values by name, as in {{"T": 1.5}}')
+    return parameters
+
+
+def _value(name: str, value: Any) -> Text:
+    if isinstance(value, dict) and isinstance(text := value.get(AS_TYPED), str) and "\0" not in text:
+        return Text(text)
+    if isinstance(value, list | dict) or "\0" in str(value):
+        raise BadField(f"parameters.{name}", f"{value!r:.60} cannot be filled in. Give a number or a text")
+    return as_text(value)
+
+
+def _argument(value: Any) -> Any:
+    try:
+        return value if isinstance(value, dict) else as_argument(as_text(value) if isinstance(value, bool) else value)
+    except SpecError:
+        raise BadField("args", f"{value!r:.60} cannot be a command's argument. Give texts and numbers") from None
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BadField("args", f"{str(error).lower()}. Close it, or give the words as a list") from None
+
+
+def _decoded(pickled: Any) -> bytes:
+    try:
+        return b64decode(pickled, validate=True)
+    except (TypeError, ValueError):
+        raise BadField("pickle", "this is not Base64. Leave the field to rh.connect") from None

@@ -1,0 +1,94 @@
+"""A live run as its server sees it, from taking up what earlier runs have left to the end."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from rhapsody.api.live.admission import Admission
+from rhapsody.api.live.link import ControllerLink
+from rhapsody.api.live.steering import Steering
+from rhapsody.api.view.reader import Reader
+from rhapsody.api.view.selection import count_states
+from rhapsody.api.view.tasks import view
+from rhapsody.client.snapshot import Snapshots
+from rhapsody.journal.history import UNFINISHED
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.control import Goodbye
+from rhapsody.specs.units import count, format_duration
+from rhapsody.store.client import Store
+from rhapsody.submitting.templates import Templates
+from rhapsody.workflow.serving import Serving
+
+SERVICES_SECONDS = 10.0
+"""How long the tasks of an earlier run wait for the script to start the services that it had there."""
+_ASKED = "a client has asked it to"
+
+Tell = Callable[[str, str], None]
+"""To the script, as session/server.py reads it."""
+
+
+class LiveRun:
+    def __init__(self, place: Place, reader: Reader, serving: Serving, tell: Tell) -> None:
+        self.serving, self.link = serving, ControllerLink(place, reader)
+        templates = Templates(Snapshots(place.run_dir, place.node))
+        self.admission = Admission(reader, self.link, templates, serving)
+        self.steering = Steering(place, reader, self.link, templates)
+        self.store = Store(place, is_the_scripts=True)
+        self.scratch = place.scratch
+        self.seen_failures: set[int] = set()
+        self.last_busy = time.monotonic()
+        self._reader, self._tell = reader, tell
+
+    async def resume(self) -> None:
+        """It releases the admission's lock, which was taken before any request could come."""
+        index = self._reader.index
+        try:
+            if index.open_posts and len(index.runs) > 1:
+                had = {name for name, size in index.runs[-2].sizes.items() if size.most}
+                of_script = {name for name in had if ("service", name) not in index.steered}
+                await self._reader.until(lambda: of_script <= index.run.sizes.keys(), SERVICES_SECONDS)
+            for trouble in await self.steering.resume():
+                self._tell("say", trouble)
+            if left := sum(not is_submitted for is_submitted in index.open_posts.values()):
+                self._tell("say", f"going on with {count(left, 'posted task')}")
+            await self.admission.resume()
+        finally:
+            self.admission.lock.release()
+
+    def shut_down(self, at_once: bool) -> None:
+        self.admission.is_closed = True
+        self._tell("over", _ASKED)
+        if at_once:
+            self.link.send(Goodbye("a client has asked it to stop at once"))
+
+    async def watch_for_idleness(self) -> None:
+        """Reading does not count as work, or a forgotten dashboard would hold the allocation."""
+        self.last_busy, idle, run = time.monotonic(), self.serving.limits.idle, self._reader.index.run
+        answered = 0
+        while True:
+            await asyncio.sleep(min(idle / 4, 1.0))
+            async with self.admission.lock:
+                states = count_states(self._reader.index)
+                has_calls = any(last.queued + last.running for last in run.traffic.values())
+                if has_calls or answered != run.answered.total() or any(map(states.get, UNFINISHED)):
+                    self.last_busy, answered = time.monotonic(), run.answered.total()
+                busy_ago = min(time.monotonic() - self.last_busy, time.time() - self._reader.index.events.latest)
+                if busy_ago > idle:
+                    self.admission.is_closed = True
+                    self._tell("over", f"it has had no work for {format_duration(idle)}")
+                    return
+
+    async def drain(self) -> None:
+        """It takes tasks for as long as it has any, since one of them may be an agent."""
+        index = self._reader.index
+        while True:
+            await self._reader.until(lambda: not index.open_posts, 3600)
+            async with self.admission.lock:
+                if not index.open_posts or self._reader.is_closing:
+                    self.admission.is_closed = True
+                    break
+        unseen = [task for task in index.failed_posts if task not in self.seen_failures]
+        more = f", nor of {len(unseen) - 1:,} more" if len(unseen) > 1 else ""
+        self._tell(
+            "drained", f"{view(self._reader, unseen[0])[0].why}\nNo client has read of that{more}." if unseen else ""
+        )

@@ -1,0 +1,136 @@
+"""The life of the API's server."""
+
+import asyncio
+import gc
+import logging
+import socket
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import uvicorn
+
+from rhapsody.api.live.letters import answer_letters
+from rhapsody.api.live.run import LiveRun, Tell
+from rhapsody.api.problems import Problem
+from rhapsody.api.rest.app import make_app
+from rhapsody.api.view.reader import Reader
+from rhapsody.errors import SpecError
+from rhapsody.journal import access, owner
+from rhapsody.messages.allocation import Place
+from rhapsody.messages.evidence import SCRIPT
+from rhapsody.node.loop import allow_many_files
+from rhapsody.session.server import Prepared
+from rhapsody.wire import addresses, sockets, tokens
+from rhapsody.wire.background import spawn
+from rhapsody.wire.channel import Channel
+from rhapsody.workflow.data import as_document
+from rhapsody.workflow.serving import Serving, read_serving
+
+_FOLLOW_SECONDS = 0.25
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """It ends with the run, and not at the signal that makes the run stop."""
+        yield
+
+
+class Server:
+    def __init__(self, place: Place, earlier_url: str, tell: Tell) -> None:
+        """There is an earlier URL if this server replaces one that has died."""
+        self._place, self._earlier_url, self._tell = place, earlier_url, tell
+        self._reader = Reader(Path(place.run_dir))
+        self._wishes: asyncio.Queue[str] = asyncio.Queue()
+
+    def on_wish(self, word: str) -> None:
+        self._wishes.put_nowait(word)
+
+    async def run(self, settings: object) -> None:
+        allow_many_files()
+        reader, place = self._reader, self._place
+        Channel(sockets.dial(place, place.head, sockets.CONTROLLER), lambda *_: None, lambda _: self.on_wish("end"))
+        spawn(self._beat())
+        live = LiveRun(place, reader, serving := await asyncio.to_thread(_serving, settings), self._tell)
+        if not (await live.link.glance() and (here := addresses.read(place.scratch)).secret):
+            return
+        await reader.catch_up()
+        await live.admission.lock.acquire()
+        spawn(_while_live(live.resume()))
+        spawn(self._follow())
+        listener = _listen(here.ip, urlsplit(self._earlier_url).port or serving.limits.port)
+        ours = _access(f"http://{here.ip}:{listener.getsockname()[1]}", here.secret, owner.read(reader.run_dir))
+        app = make_app(reader, live, ours.tokens)
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # a malformed request is its sender's concern
+        http = _Uvicorn(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=1,
+            )
+        )
+        serving_http = asyncio.create_task(http.serve([listener]))
+        spawn(answer_letters(app, reader.run_dir))
+        access.publish(reader.run_dir, ours)
+        gc.freeze()
+        self._tell("open", ours.url)
+        await self._grant_wishes(live)
+        access.withdraw(reader.run_dir, ours.url)
+        reader.read_all()
+        reader.is_closing = http.should_exit = True
+        await serving_http
+
+    async def _grant_wishes(self, live: LiveRun) -> None:
+        while (word := await self._wishes.get()) != "end":
+            if word == "close":
+                live.admission.is_closed = True
+            else:
+                spawn(live.drain() if word == "drain" else live.watch_for_idleness())
+
+    async def _beat(self) -> None:
+        while True:
+            self._tell("beat", "")
+            await asyncio.sleep(1)
+
+    async def _follow(self) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            await self._reader.catch_up()
+
+
+async def _while_live(work: Coroutine[Any, Any, None]) -> None:
+    with suppress(Problem):
+        await work
+
+
+def _serving(settings: object) -> Serving:
+    if isinstance(settings, Prepared):
+        assert isinstance(settings.serving, Serving)
+        return settings.serving
+    with as_document(settings, "serve") as node:
+        return read_serving(node, Path.cwd())
+
+
+def _listen(ip: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((ip, port), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise SpecError(f"serve.port: cannot listen on port {port}: {error.strerror}. Give another, or none") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # asyncio does so only for its own sockets
+    return listener
+
+
+def _access(url: str, secret: bytes, run: owner.Owner) -> access.Access:
+    """Gateways and the store take only the first token."""
+    read, agent = (f"rh{role}_{tokens.derive(secret, role)}" for role in ("read", "agent"))
+    return access.Access(access.VERSION, url, tokens.mint(secret, SCRIPT), read, agent, run)

@@ -1,0 +1,1 @@
+"""What the journal says of a directory's runs, in a form that stays quick with millions of tasks."""

@@ -1,0 +1,66 @@
+"""`api.json`: where a live run's API is, and its tokens. Only the run's user can read it."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from rhapsody.errors import SpecError
+from rhapsody.journal import owner
+from rhapsody.journal.mailbox import post
+
+VERSION = 1
+
+Role = Literal["full", "read", "agent"]
+
+
+class Access(msgspec.Struct):
+    version: int
+    url: str
+    token: str
+    read_token: str
+    agent_token: str
+    run: owner.Owner
+    """A file that a killed run has left is not this run's."""
+
+    @property
+    def tokens(self) -> dict[Role, str]:
+        return {"full": self.token, "read": self.read_token, "agent": self.agent_token}
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def access_path(run_dir: Path) -> Path:
+    return run_dir / "api.json"
+
+
+def publish(run_dir: Path, access: Access) -> None:
+    post(access_path(run_dir), access)
+
+
+def withdraw(run_dir: Path, url: str) -> None:
+    with suppress(OSError, msgspec.DecodeError):
+        if msgspec.json.decode(access_path(run_dir).read_bytes(), type=Access).url == url:
+            access_path(run_dir).unlink()
+
+
+def of_live_run(run_dir: Path) -> Access | None:
+    try:
+        content = access_path(run_dir).read_bytes()
+        if (version := msgspec.json.decode(content, type=_Versioned).version) != VERSION:
+            raise SpecError(f"{access_path(run_dir)} has version {version}, and this Rhapsody reads {VERSION}")
+        access = msgspec.json.decode(content, type=Access)
+        return access if access.run == owner.read(run_dir) and owner.live_owner(run_dir) else None
+    except (FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
+        return None
+
+
+def await_live_run(run_dir: Path, seconds: float) -> Access | None:
+    deadline = time.monotonic() + seconds
+    while not (access := of_live_run(run_dir)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return access

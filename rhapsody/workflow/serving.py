@@ -1,0 +1,101 @@
+"""`serve`: the settings of a run's API, and the templates that an agent may fill in."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from rhapsody.specs.base import Seconds, Spec
+from rhapsody.specs.task import Task
+from rhapsody.workflow.data import BadField, as_text
+from rhapsody.workflow.document import Fields, Node, mapping, text_of
+from rhapsody.workflow.entries import callable_of
+from rhapsody.workflow.fields import build, checked, plain
+from rhapsody.workflow.mistakes import Mistake, suggest
+from rhapsody.workflow.parameters import Parameter, read_parameter
+from rhapsody.workflow.steps import Call, Step
+from rhapsody.workflow.sweeps import Sweep
+
+TEMPLATE_FIELDS = ("parameters", "description", "args", "kwargs")
+"""What a template has beyond the fields of a `Task`."""
+
+
+class Limits(Spec):
+    core_hours: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    idle: Seconds = 1800.0
+    port: Annotated[int, Field(ge=0, lt=65536)] = 0
+
+
+class TaskTemplate:
+    def __init__(self, name: str, node: Fields, folder: Path, is_capped: bool) -> None:
+        node = checked(Task, node, TEMPLATE_FIELDS)
+        if "after" in node:
+            raise Mistake(node.line_of("after"), "a template takes no after. A request can give it")
+        self.description = str(text_of(node.pop("description"), "description")) if "description" in node else ""
+        declared = mapping(node.pop("parameters", Fields()), "parameters: {T: number}")
+        self.parameters = {str(key): read_parameter(value) for key, value in declared.items()}
+        self._step = step_with(name, node, tuple(self.parameters), folder)
+        for key in self._step.varies_with:
+            if self.parameters[key].is_free_text:
+                cause = (
+                    f"{key} is free text, which can only be an argument: elsewhere it could name any file or program"
+                )
+                raise Mistake(declared.line_of(key), f"{cause}. List its values as enum")
+        for key in self._step.unused:
+            raise Mistake(declared.line_of(key), f"nothing uses the parameter {key}. Write {{{key}}}, or remove it")
+        trial = self._step.call({key: as_text(_example(parameter)) for key, parameter in self.parameters.items()})
+        if is_capped and not trial.spec.timeout:
+            raise Mistake(node.line, "under core_hours a template needs a timeout, which bounds what a task can use")
+
+    def call(self, given: dict[str, Any]) -> Call:
+        for key in given.keys() - self.parameters.keys():
+            raise BadField(f"parameters.{key}", f"unknown parameter. {suggest(key, self.parameters, 'parameters')}")
+        values = {}
+        for key, parameter in self.parameters.items():
+            if (value := given.get(key, parameter.default)) is None:
+                raise BadField(f"parameters.{key}", f"it is missing. Give a value as in {parameter.as_schema()}")
+            if complaint := parameter.complaint(value):
+                raise BadField(f"parameters.{key}", complaint)
+            values[key] = as_text(value)
+        try:
+            return self._step.call(values)
+        except Mistake as mistake:
+            raise BadField("parameters", mistake.cause) from None
+
+    def as_schema(self) -> dict[str, Any]:
+        return {
+            "description": self.description,
+            "type": "object",
+            "properties": {key: parameter.as_schema() for key, parameter in self.parameters.items()},
+            "required": [key for key, parameter in self.parameters.items() if parameter.default is None],
+            "additionalProperties": False,
+        }
+
+
+@dataclass
+class Serving:
+    limits: Limits = field(default_factory=Limits)
+    templates: dict[str, TaskTemplate] = field(default_factory=dict)
+
+
+def read_serving(node: Node, folder: Path) -> Serving:
+    if node == "true":
+        return Serving()
+    node = checked(Limits, mapping(node, "serve: {idle: 30 min}"), ("templates",))
+    entries = mapping(node.pop("templates", Fields()), "templates: {md: {command: ...}}")
+    serving = Serving(build(Limits, plain(node), node))
+    for name, entry in entries.items():
+        fields, is_capped = mapping(entry, "md: {command: ...}"), serving.limits.core_hours is not None
+        serving.templates[str(name)] = TaskTemplate(str(name), fields, folder, is_capped)
+    return serving
+
+
+def step_with(name: str, node: Fields, parameters: tuple[str, ...], folder: Path) -> Step:
+    function = callable_of(node, "function", folder) if "function" in node else None
+    return Step(name, node, Sweep(parameters), [], function, {})
+
+
+def _example(parameter: Parameter) -> str | float:
+    given = (parameter.default, parameter.enum and parameter.enum[0], parameter.maximum, parameter.minimum)
+    return next((value for value in given if isinstance(value, str | int | float)), 1)
