@@ -20,7 +20,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p rhapsody
-	$(BIN)/mypy examples/active_learning examples/coupled examples/elastic examples/llm examples/fault_tolerant/stencil.py
+	$(BIN)/mypy examples/active_learning examples/coupled examples/elastic examples/llm examples/steering examples/fault_tolerant/stencil.py
 	$(BIN)/lint-imports
 
 soak: setup .llm/smol.gguf

@@ -369,6 +369,35 @@ RACES = [
         [Target("at least", 0.2, "the live no-op rate", ["live no-ops a second"], "simulated tasks a second")],
         group="simulate",
     ),
+    Race(
+        "posted",
+        "No-op functions over REST",
+        "",
+        [
+            Target(
+                "at most",
+                2,
+                "two bare FastAPI round trips, for one",
+                ["ms for two bare trips"],
+                "ms to post one and get its result",
+            ),
+            Target(
+                "at least",
+                0.25,
+                "the script's rate, for 10,000 in lists",
+                ["tasks/s from the script"],
+                "tasks/s in lists",
+            ),
+        ],
+        group="api",
+    ),
+    Race(
+        "watched",
+        "No-ops with a dashboard and 20 listeners",
+        "",
+        [Target("at least", 0.8, "the rate of a run that does not serve", ["no-ops/s alone"], "no-ops/s watched")],
+        group="api",
+    ),
 ]
 HEATS = [Heat(race, entrant) for race in RACES for entrant in (RHAPSODY, *race.peers)]
 RACE_NAMES = list(dict.fromkeys([race.group for race in RACES] + [race.name for race in RACES]))

@@ -29,6 +29,17 @@ def burst_rates(run: Callable[[range], Sequence[object]], least: int = 1, rounds
     return _rates(run, verify, least, rounds)
 
 
+def fixed_rates(run: Callable[[range], Sequence[object]], count: int) -> list[float]:
+    """The same with so many tasks in each round. The first round is not counted."""
+    rates = []
+    for first in range(0, (1 + ROUNDS) * count, count):
+        start = perf_counter()
+        results = run(inputs := range(first, first + count))
+        rates.append(count / (perf_counter() - start))
+        check(list(inputs), results)
+    return rates[1:]
+
+
 def chain_rates(run: Callable[[range], object]) -> list[float]:
     """Hops a second, where `run` counts from the range's start to its stop, by one task for each step."""
     return _rates(run, lambda inputs, result: check(inputs.stop, result), 1, ROUNDS)

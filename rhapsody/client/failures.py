@@ -26,6 +26,8 @@ def printable(text: str) -> str:
 def summary(error: BaseException) -> str:
     if isinstance(error, TooDeep | pickling.TooLarge):
         return str(error)
+    if isinstance(error, SyntaxError):  # whose usual form starts with its place
+        return printable(f"{type(error).__name__}: {error}")
     return printable(traceback.format_exception_only(error)[0].strip())
 
 

@@ -49,7 +49,7 @@ class Server:
         self._cause = ""
         self._wishes: list[str] = []
         self._lock = threading.Lock()
-        self._is_closing = False
+        self._is_closing = self._is_done = False
         self._opened, self._over, self._drained = threading.Event(), threading.Event(), threading.Event()
         self._spawn()
 
@@ -65,18 +65,18 @@ class Server:
             self._say(f"for the dashboard at http://localhost:8000 on your own machine: {tunnel}")
 
     def wait(self) -> str:
-        """Until a client shuts the run down, or it is idle, or it ends. Gives the cause."""
+        """Until a client shuts the run down or it is idle, which it gives as the cause, or until the run ends."""
         self._wish("watch")
         self._over.wait()
+        self._raise_refusal()
         return self._cause
 
-    def drain(self) -> None:
-        """Until no posted task is left. From then on, none is taken."""
+    def drain(self) -> bool:
+        """Until no posted task is left. From then on, none is taken. False if the run was cut short before that."""
         self._wish("drain")
         self._drained.wait()
-        if refusal := self._refusal:
-            self._refusal = None
-            raise refusal
+        self._raise_refusal()
+        return self._is_done
 
     def close(self) -> None:
         self._is_closing = True
@@ -87,6 +87,11 @@ class Server:
         self._process.kill()
         self._process.wait()
         access.withdraw(self._run_dir, self.url)
+
+    def _raise_refusal(self) -> None:
+        if refusal := self._refusal:
+            self._refusal, self._is_done = None, True
+            raise refusal
 
     def _spawn(self) -> None:
         self._pipe, theirs = Pipe()
@@ -145,6 +150,8 @@ class Server:
                 if word == "open":
                     self.url = value
                     self._opened.set()
+                elif word == "now":
+                    self._is_done = True
                 elif word == "say":
                     self._say(value)
                 elif word == "over":
@@ -152,7 +159,7 @@ class Server:
                     self._wish("close")
                     self._over.set()
                 elif word == "drained":
-                    self.unseen_failure = value
+                    self.unseen_failure, self._is_done = value, True
                     self._drained.set()
                 elif word in ("refused", "ended"):
                     self._refusal = SpecError(value) if value else None

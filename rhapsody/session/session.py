@@ -255,8 +255,10 @@ class Session(concurrent.futures.Executor):
         self._tracker.draining = True
         try:
             self._tracker.drain(lambda: self._caller.pending.copy().values())
-            if self._server:
-                self._server.drain()
+            if self._server and not self._tracker.leaving and not self._server.drain():
+                self._tracker.link.join()
+                if not self._tracker.out_of_time:
+                    self._submitter.check_open()  # raises the cause, as the futures of the script's own tasks would
         except BaseException as error:
             self._close(f"the script raised {type(error).__name__}")
             raise

@@ -103,7 +103,8 @@ class Admission:
             for submit in batch.submits:
                 if refusal := await self._misfit(submit.template.shape, submit.template.pool):
                     path, entry = entries[submit.submissions[0].task - ids.start]
-                    raise BadField(joined(path, _at_fault(entry, refusal)), f"the task {refusal}")
+                    fix = "" if ". " in refusal else ". Ask for what /v1/status says that the run has"
+                    raise BadField(joined(path, _at_fault(entry, refusal)), f"the task {refusal}{fix}")
             if request.is_agent:
                 self._check_cap(sum(batch.claims))
             self._ids = self._ids[len(ids) :]

@@ -59,6 +59,7 @@ class LiveRun:
         self.admission.is_closed = True
         self._tell("over", _ASKED)
         if at_once:
+            self._tell("now", "")
             self.link.send(Goodbye("a client has asked it to stop at once"))
 
     async def watch_for_idleness(self) -> None:
@@ -84,7 +85,9 @@ class LiveRun:
         while True:
             await self._reader.until(lambda: not index.open_posts, 3600)
             async with self.admission.lock:
-                if not index.open_posts or self._reader.is_closing:
+                if index.open_posts and self._reader.is_closing:
+                    return
+                if not index.open_posts:
                     self.admission.is_closed = True
                     break
         unseen = [task for task in index.failed_posts if task not in self.seen_failures]

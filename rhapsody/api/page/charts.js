@@ -97,7 +97,7 @@ function drawSeries(canvas, timeline, { values, limits = [], limitName, top, for
   }
   values.forEach((value, bin) => {
     const [from, to] = plot.edges(bin);
-    if (value) plot.box(themed("work"), from, y(value), to - from, plot.height - y(value));
+    if (value) plot.box(themed("series"), from, y(value), to - from, plot.height - y(value));
   });
   pen.beginPath();
   limits.forEach((limit, bin) => {

@@ -27,12 +27,12 @@ const whole = (number) => Math.round(number).toLocaleString("en");
 const short = (number) => number >= 100 ? whole(number) : String(Number(number.toPrecision(number < 1 ? 2 : 3)));
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`;
-const watts = (w) => w >= 1e6 ? `${short(w / 1e6)} MW` : w >= 1e3 ? `${short(w / 1e3)} kW` : `${short(w)} W`;
+const watts = (w) => w >= 1e6 ? `${short(w / 1e6)}\u00a0MW` : w >= 1e3 ? `${short(w / 1e3)}\u00a0kW` : `${short(w)}\u00a0W`;
 
 function duration(seconds) {
   if (seconds === 0) return "0";
-  if (seconds < 0.9995) return `${short(seconds * 1000)} ms`;
-  if (seconds < 59.95) return `${short(seconds)} s`;
+  if (seconds < 0.9995) return `${short(seconds * 1000)}\u00a0ms`;
+  if (seconds < 59.95) return `${short(seconds)}\u00a0s`;
   const [size, large, part, small] = seconds < 3599.5 ? [60, "min", 1, "s"] : [60, "h", 60, "min"];
   const parts = Math.round(seconds / part);
   return `${Math.floor(parts / size)} ${large}` + (parts % size ? ` ${parts % size} ${small}` : "");

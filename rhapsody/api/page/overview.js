@@ -24,7 +24,7 @@ function showHeader(status, timeline) {
 
 function showTiles(status, timeline) {
   const { tasks, total, free } = status, all = sum(Object.values(tasks));
-  const others = STATES.filter((state) => tasks[state] && state !== "done").map((state) => `${whole(tasks[state])} ${state}`);
+  const others = STATES.filter((state) => tasks[state] && state !== "done").map((state) => `${whole(tasks[state])}\u00a0${state}`);
   const offered = coreSeconds(timeline.shares), nodes = `on ${counted(total.nodes, "node")}`;
   const source = status.watts_are_estimated ? "estimated" : "measured";
   const budget = status.budget_watts === null ? source : `${source}; budget ${watts(status.budget_watts)}`;
@@ -67,8 +67,8 @@ function showNodes(timeline) {
 function showCharts(status, timeline) {
   const { cores, gpus, power } = timeline;
   const charts = [
-    ["Cores in use", `of ${whole(cores.total)}`, { values: cores.used, top: cores.total, format: short }],
-    gpus.total && ["GPUs in use", `of ${whole(gpus.total)}`, { values: gpus.used, top: gpus.total, format: short }],
+    ["Cores in use", `The allocation has ${whole(cores.total)}.`, { values: cores.used, top: cores.total, format: short }],
+    gpus.total && ["GPUs in use", `The allocation has ${whole(gpus.total)}.`, { values: gpus.used, top: gpus.total, format: short }],
     power && ["Power", power.budget.some(Boolean) ? "The dashed line is the budget." : "There is no budget.",
       { values: power.watts, limits: power.budget, limitName: "budget", format: watts }],
   ].filter(Boolean);
@@ -96,8 +96,8 @@ function showCharts(status, timeline) {
 
 function showShares(timeline) {
   const { shares } = timeline, offered = coreSeconds(shares);
-  byId("shares-summary").replaceChildren(...Object.entries(KINDS).flatMap(([kind, words]) => offered
-    ? [element("span", `swatch ${kind}`), `${percent(coreSeconds(shares, kind) / offered)} ${words}\u2003`] : []));
+  byId("shares-summary").replaceChildren(...Object.entries(offered ? KINDS : {}).map(([kind, words]) =>
+    element("li", "", element("span", `swatch ${kind}`), `${percent(coreSeconds(shares, kind) / offered)} ${words}`)));
   const notable = shares.filter((share) => share.core_seconds >= offered / 1000);
   byId("shares").replaceChildren(...Object.keys(KINDS).flatMap((kind) => notable.filter((share) => share.kind === kind)).map((share) => {
     const part = share.core_seconds / offered, fill = element("div", share.kind);

@@ -144,7 +144,7 @@ class Index:
             ranks = running.holding.ranks if running else {outcome.node: shape.ranks or 1}
             seconds = run.held(Holding((False, name), shape, ranks, start), end)
         else:
-            run.spans_of((False, name), outcome.node).extend((start, end, shape.cores))
+            run.add_cores((False, name), outcome.node, start, end, shape.cores)
             seconds = shape.cores * (end - start)
         if outcome.usage and outcome.usage.paused:
             paused = seconds * min(outcome.usage.paused / (end - start), 1.0)

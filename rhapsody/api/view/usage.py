@@ -10,7 +10,9 @@ from rhapsody.messages.allocation import GPU_UNITS, Shape
 
 MOST_ROWS = 32
 """With more nodes, neighbours share a row."""
-MOST_NAMES = 100
+MOST_NAMES = 400
+_NOTABLE_SHARE = 0.005
+"""Most of the names are kept for attempts that take so much of all so far, since each task may have its own."""
 OTHER = "\0other"
 
 Label = tuple[bool, str]
@@ -50,20 +52,20 @@ class Usage:
         self._bins = Bins(started.time)
         self._spans: defaultdict[Hashable, list[float]] = defaultdict(list)
 
-    def spans_of(self, label: Label, node: str) -> list[float]:
-        """Where a start, an end and a number of cores are to be added."""
+    def add_cores(self, label: Label, node: str, start: float, end: float, cores: int) -> None:
         if label not in self._labels:
-            if len(self._labels) < MOST_NAMES:
+            is_notable = (end - start) * cores > _NOTABLE_SHARE * sum(self.core_seconds.values())
+            if len(self._labels) < (MOST_NAMES if is_notable else MOST_NAMES // 4):
                 self._labels.add(label)
             else:
                 label = False, OTHER
-        return self._spans["cores", self._rows.get(node, 0), label]
+        self._spans["cores", self._rows.get(node, 0), label] += start, end, cores
 
     def held(self, holding: Holding, until: float) -> float:
         """Gives the core-seconds."""
         shape, until = holding.shape, max(until, holding.since)
         for node, ranks in holding.ranks.items():
-            self.spans_of(holding.label, node).extend((holding.since, until, shape.cores * ranks))
+            self.add_cores(holding.label, node, holding.since, until, shape.cores * ranks)
         if shape.gpu_units:
             self._spans["gpus"] += holding.since, until, shape.gpu_units / GPU_UNITS * sum(holding.ranks.values())
         return holding.cores * (until - holding.since)
@@ -97,7 +99,7 @@ class Usage:
         last, self.progress = self.progress, progress
         since, until = (self.started.time + seconds for seconds in (last.elapsed if last else 0.0, progress.elapsed))
         self.latest = max(self.latest, until)
-        if (power := progress.power) and until > since:
+        if (power := progress.power) and until > since and (last is None or last.power):
             before = last.power if last else None
             self._spans["metered"] += since, until, 1.0
             self._spans["watts"] += (
