@@ -44,7 +44,7 @@ class Server:
     def __init__(self, place: Place, earlier_url: str, tell: Tell) -> None:
         """There is an earlier URL if this server replaces one that has died."""
         self._place, self._earlier_url, self._tell = place, earlier_url, tell
-        self._reader = Reader(Path(place.run_dir))
+        self._reader = Reader(Path(place.run_dir), is_beside_the_writer=True)
         self._wishes: asyncio.Queue[str] = asyncio.Queue()
 
     def on_wish(self, word: str) -> None:

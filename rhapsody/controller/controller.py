@@ -197,8 +197,8 @@ class Controller:
             elif isinstance(message, control.TakeIds):
                 channel.send(control.Reply(message.ticket, posts.take_ids(message.count)))
             elif isinstance(message, control.TakeGlance) and self._core:
-                posts.server, now = channel, time.monotonic()
                 self._round()
+                posts.server, now = channel, time.monotonic()
                 channel.send(glance(self._core, self._clock.until_stop(now), now))
                 channel.send(control.Reply(message.ticket))
             elif isinstance(message, control.NodeUp):

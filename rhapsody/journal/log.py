@@ -40,33 +40,37 @@ def read_records(run_dir: Path) -> Iterator[Record]:
 def scan(run_dir: Path, offset: int = 0) -> Generator[tuple[Record, int, int], None, None]:
     """Each whole record from `offset` on, its offset and that of its end. A torn tail is dropped."""
     # Not mapped into memory: a new writer cuts off a torn tail, and a reader of that would die of SIGBUS.
-    with (path := journal_path(run_dir)).open("rb", buffering=_BLOCK >> (4 if offset else 0)) as file:
-        if offset:
-            file.seek(offset)
-        elif (first_line := file.readline(64)) == _FIRST_LINE:
-            offset = len(first_line)
-        else:
-            _check_is_torn(path, first_line, file)
+    with (path := journal_path(run_dir)).open("rb", buffering=_BLOCK) as file:
+        yield from scan_file(file, path, offset)
+
+
+def scan_file(file: BinaryIO, path: Path, offset: int) -> Generator[tuple[Record, int, int], None, None]:
+    if offset:
+        file.seek(offset)
+    elif (first_line := file.readline(64)) == _FIRST_LINE:
+        offset = len(first_line)
+    else:
+        _check_is_torn(path, first_line, file)
+        return
+    read, unpack, header_size = file.read, _HEADER.unpack, _HEADER.size
+    while len(header := read(header_size)) == header_size:
+        length, inverse, checksum = unpack(header)
+        length = length if length == inverse ^ _ONES else 0
+        body = read(length)
+        if len(body) < length:
             return
-        read, unpack, header_size = file.read, _HEADER.unpack, _HEADER.size
-        while len(header := read(header_size)) == header_size:
-            length, inverse, checksum = unpack(header)
-            length = length if length == inverse ^ _ONES else 0
-            body = read(length)
-            if len(body) < length:
-                return
-            if not body or crc32(body) != checksum:
-                if (body or header)[-1] or not _only_zeros_follow(file):
-                    raise SpecError(
-                        f"{path} is damaged at byte {offset}. To go on from the records before it, "
-                        f"keep a copy and cut it there: truncate --size {offset} {shlex.quote(str(path))}"
-                    )
-                return
-            try:
-                record = _decode(body)
-            except DecodeError as error:
-                raise SpecError(f"{path} has a record at byte {offset} that cannot be read: {error}") from None
-            yield record, offset, (offset := offset + header_size + length)
+        if not body or crc32(body) != checksum:
+            if (body or header)[-1] or not _only_zeros_follow(file):
+                raise SpecError(
+                    f"{path} is damaged at byte {offset}. To go on from the records before it, "
+                    f"keep a copy and cut it there: truncate --size {offset} {shlex.quote(str(path))}"
+                )
+            return
+        try:
+            record = _decode(body)
+        except DecodeError as error:
+            raise SpecError(f"{path} has a record at byte {offset} that cannot be read: {error}") from None
+        yield record, offset, (offset := offset + header_size + length)
 
 
 def read_tally(run_dir: Path) -> Tally | None:

@@ -1,7 +1,7 @@
 """Questions and their replies over a channel, for a process with an event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
@@ -11,6 +11,7 @@ from rhapsody.messages.control import Question, Reply
 from rhapsody.messages.store import Request, Response
 from rhapsody.wire import sockets
 from rhapsody.wire.channel import Channel
+from rhapsody.wire.frames import frame
 
 
 class Asker:
@@ -24,16 +25,16 @@ class Asker:
         self._tickets = count(1)
         self._open: dict[int, asyncio.Future[Any]] = {}
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, ahead: Iterable[Message] = ()) -> None:
         if self._channel is None:
             self._channel = Channel(sockets.dial(*self._address), self._on_messages, lambda _: self.close())
-        self._channel.send(message)
+        self._channel.send(message, b"".join(map(frame, ahead)))
 
-    def ask(self, question: Question | Request) -> "asyncio.Future[Any]":
-        """Gives None if the link closes first."""
+    def ask(self, question: Question | Request, ahead: Iterable[Message] = ()) -> "asyncio.Future[Any]":
+        """Gives None if the link closes first. The messages `ahead` go in the same write."""
         question.ticket = next(self._tickets)
         reply = self._open[question.ticket] = asyncio.get_running_loop().create_future()
-        self.send(question)
+        self.send(question, ahead)
         return reply
 
     def close(self) -> None:

@@ -30,12 +30,12 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock, self.read)
 
-    def send(self, message: Message) -> None:
-        """Lost if the peer is gone, which `on_close` reports."""
+    def send(self, message: Message, ahead: bytes = b"") -> None:
+        """Lost if the peer is gone, which `on_close` reports. The frames `ahead` go in the same write."""
         if self.closed:
             return
         waiting = bool(self._unsent)
-        self._unsent += frame(message)
+        self._unsent += ahead + frame(message)
         if not waiting:
             self._write()
             if self._unsent:

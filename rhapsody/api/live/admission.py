@@ -22,7 +22,7 @@ from rhapsody.client import failures
 from rhapsody.client.digest import hash_bytes
 from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Shape
-from rhapsody.messages.control import CheckFit, Judged, TakeIds
+from rhapsody.messages.control import CheckFit, TakeIds
 from rhapsody.messages.records import Posted, Replayed
 from rhapsody.messages.values import Failure
 from rhapsody.submitting.templates import Templates
@@ -109,8 +109,8 @@ class Admission:
                 self._check_cap(sum(batch.claims))
             self._ids = self._ids[len(ids) :]
             claims = batch.claims if request.is_agent else None
-            self._link.send(Posted(time.time(), self._folder, ids.start, encoded, request.key, request.digest, claims))
-            await self._submit(batch)
+            posted = Posted(time.time(), self._folder, ids.start, encoded, request.key, request.digest, claims)
+            await self._link.record([posted, *batch.submits])
             return ids, True
 
     def check_open(self) -> None:
@@ -119,10 +119,9 @@ class Admission:
 
     async def resume(self) -> None:
         """The caller holds the lock."""
-        for replayed in self._results_to_carry_over():
-            self._link.send(replayed)
+        await self._link.record(self._results_to_carry_over())
         if left := sorted(task for task, is_submitted in self._index.open_posts.items() if not is_submitted):
-            await self._submit(await asyncio.to_thread(self._rebuild, left))
+            await self._link.record((await asyncio.to_thread(self._rebuild, left)).submits)
 
     def agent_account(self) -> dict[str, float | None]:
         used, claimed = self._index.agent_seconds / 3600, sum(self._index.claims.values()) / 3600
@@ -171,12 +170,6 @@ class Admission:
             for name, tasks in by_name.items()
             if name not in index.carried_over
         ]
-
-    async def _submit(self, batch: Batch) -> None:
-        for submit in batch.submits:
-            self._link.send(submit)
-        await self._link.ask(Judged(0))
-        await self._reader.catch_up()
 
     async def _misfit(self, shape: Shape, pool: str | None) -> str:
         if (request := (shape, pool, self._index.room_changes)) not in self._fitting:

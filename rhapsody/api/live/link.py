@@ -1,12 +1,13 @@
 """The server's link to the controller."""
 
 import time
+from collections.abc import Iterable
 
 from rhapsody.api.problems import run_has_ended
 from rhapsody.api.view.reader import Reader
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.base import Message
-from rhapsody.messages.control import Question, Reply, TakeGlance, Written
+from rhapsody.messages.control import Judged, Question, Reply, TakeGlance, Written
 from rhapsody.messages.records import Glance
 from rhapsody.wire import sockets
 from rhapsody.wire.asker import Asker
@@ -20,11 +21,16 @@ class ControllerLink:
         self._looked = 0.0
         self.send = self._asker.send
 
-    async def ask(self, question: Question) -> Reply:
-        reply: Reply | None = await self._asker.ask(question)
+    async def ask(self, question: Question, ahead: Iterable[Message] = ()) -> Reply:
+        reply: Reply | None = await self._asker.ask(question, ahead)
         if reply is None:
             raise run_has_ended()
         return reply
+
+    async def record(self, messages: Iterable[Message]) -> None:
+        """Returns when they are in the journal, and the index has them."""
+        await self.ask(Judged(0), messages)
+        await self._reader.catch_up()
 
     async def glance(self, most_age: float = 0.0) -> Glance | None:
         """None once the run has ended."""

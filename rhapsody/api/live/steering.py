@@ -17,7 +17,7 @@ from rhapsody.api.view.reader import Reader
 from rhapsody.client import failures
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
-from rhapsody.messages.control import Judged, Scale, SetPolicy, StopService
+from rhapsody.messages.control import Scale, SetPolicy, StopService
 from rhapsody.messages.records import Steered
 from rhapsody.serving.caller import Caller
 from rhapsody.serving.handle import ServiceHandle
@@ -101,9 +101,7 @@ class Steering:
         return spec
 
     async def _record(self, kind: Literal["service", "policy"], name: str, fields: bytes, folder: str) -> None:
-        self._link.send(Steered(kind, name, folder, fields))
-        await self._link.ask(Judged(0))
-        await self._reader.catch_up()
+        await self._link.record([Steered(kind, name, folder, fields)])
 
 
 def _checked(fields: dict[str, Any], folder: Path) -> Service:

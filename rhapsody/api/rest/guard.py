@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping
 from hmac import compare_digest
 
-from fastapi import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rhapsody.api.live.run import LiveRun
-from rhapsody.api.problems import ErrorReply, Problem
-from rhapsody.api.rest.exchange import Context, reply
+from rhapsody.api.problems import Problem
+from rhapsody.api.rest.errors import refusal
+from rhapsody.api.rest.exchange import Context
 from rhapsody.api.view.reader import Reader
 from rhapsody.journal.access import Role
 
@@ -52,11 +52,3 @@ class Guard:
         if self._live:
             self._live.last_busy = time.monotonic()
         return context
-
-
-def refusal(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    status = problem.explanation.code
-    usual = {"WWW-Authenticate": "Bearer"} if status == 401 else {"Retry-After": "5"} if status in (429, 503) else {}
-    if status in (401, 408, 413):  # its body is not read
-        usual["Connection"] = "close"
-    return reply(ErrorReply(problem.explanation), status, usual | dict(headers or {}))

@@ -16,7 +16,7 @@ from rhapsody.api.view.index import Index
 from rhapsody.api.view.table import ABSENT, DONE
 from rhapsody.journal import owner
 from rhapsody.journal.history import check_is_run
-from rhapsody.journal.log import journal_path, read_at, scan
+from rhapsody.journal.log import journal_path, read_at, scan, scan_file
 
 _RECORDS_AT_A_TIME = 2000
 _UNBINNED = 150_000
@@ -26,14 +26,18 @@ _WAITING_SHARE = 0.05
 
 
 class Reader:
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, is_beside_the_writer: bool = False) -> None:
+        """Elsewhere it opens the journal for each look: NFS would hide its growth, and a next run may cut its tail."""
         check_is_run(run_dir)
+        self._is_beside_the_writer = is_beside_the_writer
         self.run_dir, self.index = run_dir, Index()
         self.is_live = True
         self.is_closing = False
         """Waits then end at once."""
-        self._fd = os.open(journal_path(run_dir), os.O_RDONLY)
-        finalize(self, os.close, self._fd)
+        self._path = journal_path(run_dir)
+        self._file = self._path.open("rb")
+        self._fd = self._file.fileno()
+        finalize(self, self._file.close)
         self._offset, self._looked = 0, 0.0
         self._concluded = -1
         self._waits: defaultdict[int, set[asyncio.Future[None]]] = defaultdict(set)
@@ -47,13 +51,14 @@ class Reader:
 
     def is_replaced(self) -> bool:
         check_is_run(self.run_dir)
-        return not os.path.samestat(os.fstat(self._fd), journal_path(self.run_dir).stat())
+        return not os.path.samestat(os.fstat(self._fd), self._path.stat())
 
     def read_some(self) -> bool:
         """Tells whether there may be more."""
         apply, taken, self._looked = self.index.apply, 0, time.monotonic()
+        at, is_beside = self._offset, self._is_beside_the_writer
         self.index.on_ended = self._wake if self._waits else None
-        with closing(scan(self.run_dir, self._offset)) as records:
+        with closing(scan_file(self._file, self._path, at) if is_beside else scan(self.run_dir, at)) as records:
             for record, offset, self._offset in islice(records, _RECORDS_AT_A_TIME):
                 apply(record, offset)
                 taken += 1
@@ -74,9 +79,12 @@ class Reader:
 
     async def catch_up(self) -> None:
         """With all that was written before the call, however fast the journal grows meanwhile."""
-        end = os.fstat(self._fd).st_size
-        while self.read_some() and self._offset < end:
-            await asyncio.sleep(0)
+        if self.read_some():
+            end = os.fstat(self._fd).st_size
+            while self._offset < end:
+                await asyncio.sleep(0)
+                if not self.read_some():
+                    break
 
     async def until_ended(self, task: int, seconds: float) -> None:
         await self.until(lambda: not ABSENT < self.index.state_of(task) < DONE, seconds, task)

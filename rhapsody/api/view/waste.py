@@ -36,7 +36,7 @@ class Share(Struct):
 
 def shares(run: Usage, progress: Progress, going_on: Iterable[Holding]) -> list[Share]:
     """They add up to what the run was offered."""
-    now, held = run.started.time + progress.elapsed, progress.core_seconds
+    now, held = run.started.time + progress.elapsed, max(progress.core_seconds, 0.0)
     spent, by_service = dict(run.core_seconds), dict(run.service_seconds)
     for holding in going_on:
         totals, key = (by_service, holding.label[1]) if holding.label[0] else (spent, "done")
