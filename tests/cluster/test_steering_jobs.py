@@ -38,7 +38,7 @@ def test_curl_as_in_the_manual(folder):
     assert exit_codes(folder, "campaign") == ["75", "0"]
     first = json.loads((folder / "first.json").read_text())
     assert first["url"].startswith("http://10.77.0.")
-    logs = "".join(log.read_text() for log in folder.glob("campaign-*.out"))
+    logs = "".join(log.read_text() for log in folder.glob("slurm-*.out"))
     assert (
         f"-L 8000:{first['url'].removeprefix('http://')} {first['run']['host']}" in logs and first["token"] not in logs
     )
