@@ -142,6 +142,18 @@ def test_a_task_that_fits_in_no_such_job_is_named_and_the_run_has_not_advanced(s
     assert "Ask for a longer job" in err and not read_history(Path("run")).ended.advanced
 
 
+def test_clients_have_the_idle_time_to_post_something_that_fits(start):
+    text = """
+        from rhapsody.session import waiting; waiting.IDLE_SECONDS = 0.1
+        with rh.Session("run", cores=1, serve={"idle": 4}) as s:
+            (run := rh.connect("run")).submit(rh.Task(shell=":", estimate="2 h"))
+            threading.Timer(2.5, lambda: print(run.submit(abs, -1).result())).start()
+            s.wait_for_shutdown()
+        """
+    out, err = ended(start(text, left=FOREVER, limit=FOREVER))
+    assert out == "1\n" and "do not fit in the job's walltime" in err
+
+
 @pytest.mark.parametrize(
     ("signum", "to_all"),
     [

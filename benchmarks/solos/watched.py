@@ -14,7 +14,7 @@ from workloads import WORKERS, check, echo
 import rhapsody as rh
 from solos.posted import Client
 
-LISTENERS, TURNS, MILLION = 20, 3, 1_000_000
+LISTENERS, TURNS, MILLION = 20, 7, 1_000_000
 REFRESH = ("/v1/status", "/v1/timeline", "/v1/tasks?order=desc&limit=15")
 """What the dashboard asks for, as in api/page."""
 REFRESH_SECONDS = 2

@@ -59,7 +59,8 @@ while molten - frozen > PRECISION:
     tasks = ask("/v1/tasks", requests, key=f"coexist-{frozen}-{molten}")
     for T, task in zip(temperatures, tasks, strict=True):
         change = growth(task["id"])
-        print(f"T = {T:.3f}: the crystal {'grows' if change > NOISE else 'melts'} ({change:+.2f})", flush=True)
+        fate = "grows" if change > NOISE else "melts" if change < -NOISE else "hardly changes"
+        print(f"T = {T:.3f}: the crystal {fate} ({change:+.2f})", flush=True)
         if molten > T:
             frozen, molten = (T, molten) if change > NOISE else (frozen, T)
 print(f"it melts between T = {frozen:.3f} and {molten:.3f}")

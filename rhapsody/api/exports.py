@@ -88,7 +88,8 @@ def _trace_events(reader: Reader) -> Iterator[dict[str, Any]]:
 def _recorded(reader: Reader) -> tuple[dict[str, list[_Slice]], list[tuple[float, str, float]]]:
     slices: defaultdict[str, list[_Slice]] = defaultdict(list)
     counters: list[tuple[float, str, float]] = []
-    names, nodes, replicas = dict[int, str](), dict[int, Iterable[str]](), dict[int, tuple[float, str, Iterable[str]]]()
+    names, running = dict[int, str](), dict[int, records.Started]()
+    replicas: dict[int, tuple[float, str, Iterable[str]]] = {}
     began = latest = 0.0
 
     def end_replicas(ended: Iterable[int], time: float) -> None:
@@ -97,24 +98,39 @@ def _recorded(reader: Reader) -> tuple[dict[str, list[_Slice]], list[tuple[float
             for node in its_nodes:
                 slices[node].append(_Slice(start, max(time, start), service, {"replica": replica}))
 
+    def add_attempt(started: records.Started, ending: str) -> None:
+        """One whose end no node has told."""
+        details = {"task": started.task, "attempt": started.attempt, "ending": ending}
+        for node in started.ranks or [started.node]:
+            slices[node].append(_Slice(started.time, max(latest, started.time), names[started.task], details))
+
+    def end_run() -> None:
+        end_replicas(replicas, latest)
+        for started in running.values():
+            add_attempt(started, "running" if reader.is_live and began == reader.index.run.started.time else "stopped")
+        running.clear()
+
     for record in read_records(reader.run_dir):
         match record:
             case records.RunStarted():
-                end_replicas(replicas, latest)
+                end_run()
                 began = record.time
-                nodes.clear()
                 if record.fresh:
                     slices.clear()
                     counters.clear()
             case records.Submitted():
                 names |= dict.fromkeys((task for task, _, _ in record.tasks), hidden(record.name))
-            case records.Started(task=task, ranks=ranks) if ranks:
-                nodes[task] = ranks
-            case (Outcome() as outcome) | records.Retried(outcome) if outcome.start:
+            case records.Started():
+                running[record.task] = record
+            case (Outcome() as outcome) | records.Retried(outcome):
+                started = running.pop(outcome.task, None)
                 ending = outcome.failure.reason if outcome.failure else "done"
                 details = {"task": outcome.task, "attempt": outcome.attempt, "ending": ending}
-                for node in nodes.pop(outcome.task, [outcome.node]):
-                    slices[node].append(_Slice(outcome.start, outcome.end, names[outcome.task], details))
+                if outcome.start:
+                    for node in (started and started.ranks) or [outcome.node]:
+                        slices[node].append(_Slice(outcome.start, outcome.end, names[outcome.task], details))
+                elif started:
+                    add_attempt(started, ending)
             case records.Placed():
                 end_replicas(record.ended, record.time)
                 replicas |= {one: (record.time, service, ranks) for one, (service, _, ranks) in record.began.items()}
@@ -125,5 +141,5 @@ def _recorded(reader: Reader) -> tuple[dict[str, list[_Slice]], list[tuple[float
                         (latest, "watts", power.watts),
                         *([(latest, "budget", power.budget)] if power.budget else []),
                     ]
-    end_replicas(replicas, latest)
+    end_run()
     return slices, counters

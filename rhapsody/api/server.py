@@ -4,15 +4,15 @@ import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
 
 from rhapsody.api.live.letters import answer_letters
+from rhapsody.api.live.link import ControllerLink
 from rhapsody.api.live.run import LiveRun, Tell
 from rhapsody.api.problems import Problem
 from rhapsody.api.rest.app import make_app
@@ -46,6 +46,7 @@ class Server:
         self._place, self._earlier_url, self._tell = place, earlier_url, tell
         self._reader = Reader(Path(place.run_dir), is_beside_the_writer=True)
         self._wishes: asyncio.Queue[str] = asyncio.Queue()
+        self._refusal: SpecError | None = None
 
     def on_wish(self, word: str) -> None:
         self._wishes.put_nowait(word)
@@ -55,12 +56,17 @@ class Server:
         reader, place = self._reader, self._place
         Channel(sockets.dial(place, place.head, sockets.CONTROLLER), lambda *_: None, lambda _: self.on_wish("end"))
         spawn(self._beat())
-        live = LiveRun(place, reader, serving := await asyncio.to_thread(_serving, settings), self._tell)
-        if not (await live.link.glance() and (here := addresses.read(place.scratch)).secret):
+        serving = await asyncio.to_thread(_serving, settings)
+        # First, so that the journal has all that an earlier server of this run had sent.
+        if not (
+            await (link := ControllerLink(place, reader)).glance() and (here := addresses.read(place.scratch)).secret
+        ):
             return
         await reader.catch_up()
+        live = LiveRun(place, reader, link, serving, self._tell)
+        live.leftovers.check_has_templates()
         await live.admission.lock.acquire()
-        spawn(_while_live(live.resume()))
+        spawn(self._resume(live))
         spawn(self._follow())
         listener = _listen(here.ip, urlsplit(self._earlier_url).port or serving.limits.port)
         ours = _access(f"http://{here.ip}:{listener.getsockname()[1]}", here.secret, owner.read(reader.run_dir))
@@ -89,6 +95,16 @@ class Server:
         reader.read_all()
         reader.is_closing = http.should_exit = True
         await serving_http
+        if self._refusal:
+            raise self._refusal
+
+    async def _resume(self, live: LiveRun) -> None:
+        try:
+            with suppress(Problem):  # the run has ended
+                await live.resume()
+        except SpecError as error:
+            self._refusal, live.admission.is_closed = error, True
+            self.on_wish("end")
 
     async def _grant_wishes(self, live: LiveRun) -> None:
         while (word := await self._wishes.get()) != "end":
@@ -106,11 +122,6 @@ class Server:
         while True:
             await asyncio.sleep(_FOLLOW_SECONDS)
             await self._reader.catch_up()
-
-
-async def _while_live(work: Coroutine[Any, Any, None]) -> None:
-    with suppress(Problem):
-        await work
 
 
 def _serving(settings: object) -> Serving:

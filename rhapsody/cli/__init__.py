@@ -210,7 +210,7 @@ def cancel(
 def serve(
     run_dir: RunDir,
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="A workflow file with templates, services or first tasks.")
+        Path | None, typer.Argument(metavar="FILE", help="A workflow file with templates, services or first tasks.")
     ] = None,
     idle: Annotated[
         str | None, typer.Option(metavar="T", help="End after so long without work. Default: 30 min.")
@@ -243,8 +243,11 @@ def mcp(
 def report(
     run_dir: RunDir,
     form: Annotated[
-        str, typer.Option("--format", metavar="FORMAT", help="html, or the tasks as csv, json or perfetto.")
-    ] = "html",
+        str | None,
+        typer.Option(
+            "--format", metavar="FORMAT", help="html, csv, json or perfetto. Default: FILE's ending, or html."
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Default: DIR/report.html, or for the others - (stdout)."),

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from rhapsody.cli.asking import ask, read_endings
 from rhapsody.cli.tasks import MOST_LISTED, find, sentence, tally
-from rhapsody.errors import SpecError
+from rhapsody.errors import RhapsodyError, SpecError
+from rhapsody.journal import access, withdrawals
 from rhapsody.journal.history import UNFINISHED, History, read_history
 
 
@@ -18,6 +19,10 @@ def cancel_tasks(run_dir: Path, which: list[str], everything: bool, only_queued:
         tasks = [history.tasks[task] for task in named]
         print(f"nothing to cancel: {sentence(tasks[0], history, {}) if len(tasks) == 1 else tally(tasks)}")
         return
+    if left_over := [task for task in asked if history.is_left_over(history.tasks[task])]:
+        _withdraw(run_dir, history, left_over)
+        if not (asked := sorted(set(asked).difference(left_over))):
+            return
     spared = ask(run_dir, history, "cancel-queued" if only_queued else "cancel", asked, seconds)
     history = read_endings(run_dir, history, [task for task in asked if task not in spared], seconds)
     tasks = [history.tasks[task] for task in asked]
@@ -25,6 +30,16 @@ def cancel_tasks(run_dir: Path, which: list[str], everything: bool, only_queued:
         print(tally(tasks))
     else:
         print("\n".join(sentence(task, history, spared) for task in tasks))
+
+
+def _withdraw(run_dir: Path, history: History, tasks: list[int]) -> None:
+    withdrawals.withdraw(run_dir, history.started.time, tasks)
+    if access.of_live_run(run_dir):
+        raise RhapsodyError(f"a run has just begun to serve {run_dir}, and may have taken them up. Cancel them again")
+    for task in tasks[:MOST_LISTED]:
+        print(sentence(history.tasks[task], history, {task: withdrawals.PROMISE}))
+    if len(tasks) > MOST_LISTED:
+        print(f"and {len(tasks) - MOST_LISTED:,} more")
 
 
 def _named(run_dir: Path, history: History, which: list[str]) -> list[int]:

@@ -18,10 +18,10 @@ def show_logs(run_dir: Path, which: str) -> None:
     for record in history.printed:
         if record.task in printed:
             printed[record.task].append(record)
-    offsets = {task.replayed for task in tasks if task.replayed}
+    offsets = {task.replayed for task in tasks if task.replayed and task.id not in history.posted}
     earlier = read_earlier(run_dir, offsets) if offsets else {}
     for task in tasks:
-        if task.replayed:
+        if task.replayed in offsets:
             outcome, printed[task.id] = earlier[task.replayed]
             task.attempts = outcome.attempt
         _show_task(run_dir, task, printed[task.id], labelled=len(tasks) > 1)

@@ -23,7 +23,8 @@ _WRITERS = {
 }
 
 
-def write_report(run_dir: Path, form: str, output: Path | None) -> None:
+def write_report(run_dir: Path, form: str | None, output: Path | None) -> None:
+    form = form or (output.suffix[1:] if output and output.suffix in (".csv", ".json") else "html")
     if form not in _WRITERS:
         raise SpecError(f"--format takes {', '.join(_WRITERS)}, not {form!r:.80}")
     (reader := Reader(run_dir)).read_all()

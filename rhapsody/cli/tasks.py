@@ -25,8 +25,9 @@ def find(run_dir: Path, history: History, which: str) -> list[TaskHistory]:
 
 def sentence(task: TaskHistory, history: History, unfinished: dict[int, str]) -> str:
     """`unfinished` is what the live run has said."""
-    rest = REPLAYED if task.replayed else unfinished.get(task.id) or _ending(task, history)
-    if history.resumes and not task.replayed:
+    is_posted = task.id in history.posted
+    rest = REPLAYED if task.replayed and not is_posted else unfinished.get(task.id) or _ending(task, history)
+    if history.resumes and not (task.replayed or is_posted):
         rest = rest.removesuffix(".") + not_replayed(task.not_replayed)
     return f"task {task.id} {task.name!r} {rest}"
 
@@ -45,6 +46,8 @@ def _ending(task: TaskHistory, history: History) -> str:
         if task.joules is not None and history.progress and (power := history.progress.power):
             text += f", and used {'an estimated ' * power.estimated}{format_joules(task.joules)}"
         return text
+    if task.id in history.posted:
+        return "has not finished, and goes on in the next run that serves this directory"
     cause = history.ended.cause if history.ended else "it was killed"
     if history.ended and history.ended.out_of_time:
         return f"is left for the next run: this one was out of time, since {cause}"

@@ -17,7 +17,7 @@ def show_why(run_dir: Path, which: str, seconds: float) -> None:
         print(f"service {which!r} {_of_service(service, history.state == 'running')}")
     shown = sorted(tasks, key=lambda task: _MOST_TELLING_FIRST.index(task.state))[:MOST_LISTED]
     unfinished: dict[int, str] = {}
-    if asked := [task.id for task in shown if task.state in UNFINISHED]:
+    if asked := [task.id for task in shown if task.state in UNFINISHED and not history.is_left_over(task)]:
         unfinished = ask(run_dir, history, "why", asked, seconds)
         history = read_endings(run_dir, history, [task for task in asked if task not in unfinished], seconds)
     for task in shown:

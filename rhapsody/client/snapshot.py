@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -27,7 +28,7 @@ from rhapsody.messages.values import INLINE_LIMIT, Blob
 _ABSENT = object()
 _DEFINED = (FunctionType, type)
 _RELOADS = "<reloads>"
-"""In place of a variable's name: the digest tells how often the script was seen to reload the module."""
+"""In place of a variable's name: the digest tells when the script was last seen to reload the module."""
 
 
 @dataclass(slots=True)
@@ -82,11 +83,15 @@ class Snapshots:
             blob = self._blob(pickling.dump_parts(pickling.Call(_load_arguments, blob, values, self._run_dir)))
         return blob, found.key, futures
 
+    def mark_reloaded(self, module: str) -> None:
+        """A worker that has imported it is to do so again."""
+        self._imports[module] = getattr(sys.modules.get(module), "__spec__", None), time.time_ns()
+
     def _values(self, found: Fingerprint) -> list[ModuleValue]:
         values = []
         for module in reversed(found.modules):
-            if module != "__main__" and (count := self._reloads(module)):
-                values.append(ModuleValue(module, _RELOADS, count.to_bytes(4), b""))
+            if module != "__main__" and (reloaded := self._last_reload(module)):
+                values.append(ModuleValue(module, _RELOADS, reloaded.to_bytes(8), b""))
         for (module, name), hashed in found.module_values.items():
             known = self._module_values.get((module, name))
             if not known or known.digest != hashed:
@@ -100,13 +105,12 @@ class Snapshots:
             values.append(known)
         return values
 
-    def _reloads(self, module: str) -> int:
+    def _last_reload(self, module: str) -> int:
         """A reload, as in a notebook, gives the module a new spec. Warm workers would go on with the old code."""
         spec = getattr(sys.modules.get(module), "__spec__", None)
-        known, count = self._imports.get(module, (spec, 0))
-        count += known is not spec
-        self._imports[module] = spec, count
-        return count
+        if self._imports.setdefault(module, (spec, 0))[0] is not spec:
+            self.mark_reloaded(module)
+        return self._imports[module][1]
 
     def _blob(self, pickled: Parts) -> Blob:
         """A large value is written once, however many tasks get it."""

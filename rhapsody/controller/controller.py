@@ -178,8 +178,9 @@ class Controller:
         if self._core:
             progress = self._core.progress(time.monotonic())
             ended = records.RunEnded(progress, cause, self._ending.is_out_of_time, self._rounds.advance.was_made())
+            ended.posts_left = len(posted := self._clients.posts.unfinished)
             self._recorder.services.record_traffic(())
-            self._recorder.close(ended)
+            self._recorder.close(ended, posted)
             if ended.advanced:
                 tell_of_progress()
             self._script.send(ended)
@@ -195,7 +196,10 @@ class Controller:
                     posts.on_submit(message)
                 self._post(message)
             elif isinstance(message, control.TakeIds):
-                channel.send(control.Reply(message.ticket, posts.take_ids(message.count)))
+                first = posts.take_ids(message.count)
+                if channel is posts.server:
+                    self._recorder.reserve_ids(first + message.count - 1)
+                channel.send(control.Reply(message.ticket, first))
             elif isinstance(message, control.TakeGlance) and self._core:
                 self._round()
                 posts.server, now = channel, time.monotonic()

@@ -15,7 +15,7 @@ class Posts:
     def __init__(self) -> None:
         self.server: Channel | None = None
         self.is_leaving = False
-        self._unfinished: set[int] = set()
+        self.unfinished: set[int] = set()
         self._next_id = 1
 
     def begin_after(self, last_id: int) -> int:
@@ -27,17 +27,17 @@ class Posts:
         return self._next_id - count
 
     def on_submit(self, submit: Submit) -> None:
-        self._unfinished.update(given.task for given in submit.submissions)
+        self.unfinished.update(given.task for given in submit.submissions)
 
     def lasting(self, outcomes: list[Outcome]) -> list[Outcome]:
         """A posted task that the run's end cuts short has no outcome, so that it goes on in the next run."""
         if not self.is_leaving:
             return outcomes
-        return [outcome for outcome in outcomes if not (outcome.failure and outcome.task in self._unfinished)]
+        return [outcome for outcome in outcomes if not (outcome.failure and outcome.task in self.unfinished)]
 
     def deliver(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Tells the server to read on in the journal, and gives back the outcomes that are not for it."""
-        if not self._unfinished:
+        if not self.unfinished:
             return outcomes
         others = list(self._others(outcomes))
         if self.server and len(others) < len(outcomes):
@@ -46,8 +46,8 @@ class Posts:
 
     def _others(self, outcomes: list[Outcome]) -> Iterator[Outcome]:
         for outcome in outcomes:
-            if outcome.task in self._unfinished:
-                self._unfinished.remove(outcome.task)
+            if outcome.task in self.unfinished:
+                self.unfinished.remove(outcome.task)
             else:
                 yield outcome
 

@@ -2,19 +2,20 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from rhapsody.controller.service_records import ServiceRecords
 from rhapsody.journal.log import JournalWriter
 from rhapsody.journal.tally import Tallier
 from rhapsody.messages.power import PowerStatus
-from rhapsody.messages.records import Progress, Record, Replayed, RunEnded, Submitted
+from rhapsody.messages.records import IdsReserved, Progress, Record, Replayed, RunEnded, Submitted
 from rhapsody.messages.tasks import FIRST_CHILD, Fulfil, Outcome, Submit
 from rhapsody.messages.values import Value
 
 _BUSY_SECONDS, _METERED_SECONDS, _QUIET_SECONDS = 0.5, 5.0, 60.0
 _NOTABLE_SHARE = 0.05
+_SPARE_IDS = 9000
 _NEWS = ("services", "quarantined", "stragglers")
 
 
@@ -28,6 +29,7 @@ class Recorder:
         self._offsets = array("q")
         self._child_offsets = array("q")
         self._progress: Progress | None = None
+        self._reserved = 0
         self.services = ServiceRecords(self._journal.append)
 
     def record(self, record: Record) -> int:
@@ -55,6 +57,13 @@ class Recorder:
         for task, offset in zip(replayed.tasks, replayed.outcomes, strict=True):
             self.remember(task, offset)
 
+    def reserve_ids(self, last: int) -> None:
+        """For posted tasks. It takes more, since it waits for the disk."""
+        if last > self._reserved:
+            self._reserved = last + _SPARE_IDS
+            self._journal.append(IdsReserved(self._reserved))
+            self._journal.sync()
+
     def settled(self, outcomes: list[Outcome]) -> None:
         self._tallier.settled(outcomes)
         offsets, append = self._offsets, self._journal.append
@@ -77,9 +86,9 @@ class Recorder:
             self._progress = progress
             self._journal.append(progress)
 
-    def close(self, ended: RunEnded) -> None:
+    def close(self, ended: RunEnded, posted: Container[int]) -> None:
         self._journal.append(ended)
-        self._journal.seal(self._tallier.tally(ended))
+        self._journal.seal(self._tallier.tally(ended, posted))
         self._journal.close()
 
     def offset(self, task: int) -> int:

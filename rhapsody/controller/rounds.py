@@ -80,6 +80,9 @@ class Rounds:
             case records.Replayed():
                 self._recorder.carried_over(event)
                 self._core.count_replayed(len(event.tasks))
+            case control.CancelQueued():
+                event.spared = frozenset(self._clients.posts.unfinished)  # they are not the script's to cancel
+                return True
             case tasks.Fulfil() | control.NodeLost():
                 self._recorder.record(event)
                 return True

@@ -35,13 +35,14 @@ class Cancellations:
         self.pending.setdefault(question.task, Cancellation()).questions.append(question)
 
     def on_cancel_queued(self, question: CancelQueued, now: float) -> Iterator[Message]:
-        yield from self.cancel_all(even_running=False)
+        yield from self.cancel_all(even_running=False, spared=question.spared)
         yield Reply(question.ticket)
 
-    def cancel_all(self, even_running: bool) -> Iterator[Message]:
+    def cancel_all(self, even_running: bool, spared: frozenset[int] = frozenset()) -> Iterator[Message]:
         # The newest first, so that a dependent is cancelled before its dependency's end could fail it.
         for task in list(reversed(self._tasks.unfinished.values())):
-            if even_running or not task.depth:  # a parent that goes on needs its children
+            # A parent that goes on needs its children.
+            if (even_running or not task.depth) and task.submission.task not in spared:
                 yield from self.cancel(task, even_running)
 
     def answer(self) -> Iterator[Reply]:

@@ -5,9 +5,6 @@ from array import array
 from rhapsody.messages import records
 from rhapsody.messages.tasks import Outcome
 
-_UNSYNCED_POSTS = 10_000
-"""A node that dies takes the journal's last moments along. Ids that clients may have been told there stay unused."""
-
 
 class Earlier:
     def __init__(self) -> None:
@@ -31,7 +28,7 @@ class Earlier:
         """When the first run began, or the latest that was told to start afresh."""
         self.last_posted = 0
         """No later task may have this id or a lower one."""
-        self._may_lack_posts = False
+        self._reserved = 0
         self._open: dict[int, bytes] = {}
         self._lineages: dict[int, str] = {}
 
@@ -44,17 +41,17 @@ class Earlier:
             self.answers.setdefault(record.window, array("q")).append(offset)
         elif type(record) is records.Posted:
             self.last_posted = max(self.last_posted, record.first + len(record.entries) - 1)
-            self._may_lack_posts = True
+        elif type(record) is records.IdsReserved:
+            self._reserved = record.last
         elif type(record) is records.RunEnded:
-            self._may_lack_posts = False
+            self._reserved = 0
         elif type(record) is records.RunStarted:
             self._run_started(record, offset)
 
     def _run_started(self, record: records.RunStarted, offset: int) -> None:
         if record.fresh:
             self.__init__()  # type: ignore[misc]
-        if self._may_lack_posts:
-            self.last_posted, self._may_lack_posts = self.last_posted + _UNSYNCED_POSTS, False
+        self.last_posted = max(self.last_posted, self._reserved)
         self._open, self._lineages = {}, {}
         self.epoch = self.epoch or record.time
         self.runs.append(offset)

@@ -35,6 +35,8 @@ class TaskHistory(Struct, gc=False):
     """Of the attempts that have ended."""
     stops: int = 0
     """How often it gave way, or was resized."""
+    is_earlier: bool = False
+    """It was posted in an earlier run, and this one has not counted it."""
 
     def charge(self, outcome: Outcome) -> None:
         if outcome.usage and outcome.usage.joules is not None:
@@ -63,6 +65,7 @@ class History:
     progress: records.Progress | None = None
     ended: records.RunEnded | None = None
     fulfilled: set[int] = field(default_factory=set)
+    posted: set[int] = field(default_factory=set)
 
     @property
     def state(self) -> str:
@@ -77,13 +80,17 @@ class History:
     def counts(self) -> Counts:
         by_name: defaultdict[str, Counter[str]] = defaultdict(Counter)
         joules: defaultdict[str, float] = defaultdict(float)
-        for task in self.tasks.values():
+        tasks = [task for task in self.tasks.values() if not task.is_earlier]
+        for task in tasks:
             by_name[task.name][task.state] += 1
-            if task.joules is not None:
+            if task.joules is not None and not task.replayed:
                 joules[task.name] += task.joules
-        tasks = self.tasks.values()
         failed = [(task.id, task.name, task.failure) for task in tasks if task.failure and task.state == "failed"]
         return Counts(by_name, sum(task.replayed > 0 for task in tasks), first_failures(failed), joules)
+
+    def is_left_over(self, task: TaskHistory) -> bool:
+        """It was posted, and waits for a run that takes it up."""
+        return task.state in UNFINISHED and (task.is_earlier or self.state != "running")
 
     def find(self, id_or_name: str) -> list[TaskHistory]:
         if id_or_name.isdecimal() and int(id_or_name) in self.tasks:
@@ -103,6 +110,11 @@ class History:
                     self.tasks[task_id] = TaskHistory(task_id, record.name, key, dependencies)
                 for task_id, reason in record.reasons.items():
                     self.tasks[task_id].not_replayed = reason
+            case records.Posted():
+                self.posted.update(range(record.first, record.first + len(record.entries)))
+            case records.Replayed(tasks=[first, *_]) if first in self.posted:
+                for task_id, offset in zip(record.tasks, record.outcomes, strict=True):
+                    self.tasks[task_id].replayed, self.tasks[task_id].is_earlier = offset, False
             case records.Replayed():
                 for task_id, offset in zip(record.tasks, record.outcomes, strict=True):
                     self.tasks[task_id] = TaskHistory(task_id, record.name, b"", (), "done", replayed=offset)
@@ -125,6 +137,17 @@ class History:
             case records.RunEnded():
                 self.ended, self.progress = record, record.progress
 
+    def followed_by(self, started: records.RunStarted) -> "History":
+        """Posted tasks outlast their run."""
+        after = History(started, self.live)
+        if not started.fresh:
+            after.resumes, after.posted = bool(self.resumes or self.tasks), self.posted
+            after.tasks = {task.id: task for task in self.tasks.values() if task.id in self.posted}
+            after.printed = [record for record in self.printed if record.task in self.posted]
+            for task in after.tasks.values():
+                task.is_earlier = True
+        return after
+
     def _unfinished(self) -> Iterator[TaskHistory]:
         return (task for task in self.tasks.values() if task.state in ("ready", "running"))
 
@@ -133,8 +156,8 @@ class History:
 
     def conclude(self) -> None:
         for task in self._unfinished():
-            if self.state != "running":
-                task.state = "cancelled"
+            if self.state != "running" or task.is_earlier:
+                task.state = "waiting" if task.id in self.posted else "cancelled"
             elif not all(map(self._is_done, task.dependencies)):
                 task.state = "waiting"
 
@@ -146,8 +169,7 @@ def read_history(run_dir: Path) -> History:
     history: History | None = None
     for record in read_records(run_dir):
         if isinstance(record, records.RunStarted):
-            resumes = bool(history and (history.resumes or history.tasks) and not record.fresh)
-            history = History(record, live, resumes)
+            history = history.followed_by(record) if history else History(record, live)
         elif history:
             history.apply(record)
     if history is None:

@@ -156,6 +156,10 @@ class JournalWriter:
             del self._buffer[:written]
             self._written += written
 
+    def sync(self) -> None:
+        self.commit()
+        os.fdatasync(self._fd)
+
     def read(self, offset: int) -> Record:
         """Any thread may read what is committed."""
         if offset >= self._written:

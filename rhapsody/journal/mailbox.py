@@ -13,6 +13,7 @@ VERSION = 1
 POLL_SECONDS = 0.5
 REQUEST, ANSWER, DRAFT = ".request", ".answer", ".draft"
 CALL, REPLY = ".call", ".reply"
+WITHDRAWAL = ".withdrawal"
 
 Action = Literal["why", "cancel", "cancel-queued"]
 

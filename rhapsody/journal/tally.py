@@ -1,6 +1,7 @@
 """Counts a run's tasks as they go, so that `rhapsody status` need not read a million records afterwards."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 
 from msgspec.structs import replace
 
@@ -59,9 +60,9 @@ class Tallier:
         if len(self._failed) > 10 * MOST_FAILURES:
             self._failed = first_failures(self._failed)
 
-    def tally(self, ended: records.RunEnded) -> records.Tally:
+    def tally(self, ended: records.RunEnded, posted: Container[int]) -> records.Tally:
         by_name = {name: Counter(done=total) for name, total in self._all.items()}
-        unfinished = Counter((name, "cancelled") for name in self._names.values())
+        unfinished = Counter((name, "waiting" if task in posted else "cancelled") for task, name in self._names.items())
         for (name, state), number in (self._unsuccessful + unfinished).items():
             by_name[name].update({state: number, "done": -number})
         counts = {name: dict(+states) for name, states in by_name.items()}

@@ -42,6 +42,8 @@ class Cancel(Question):
 class CancelQueued(Question):
     """Cancels every task that has not started."""
 
+    spared: frozenset[int] = frozenset()
+
 
 class IsRunning(Question):
     task: int

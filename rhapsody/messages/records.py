@@ -100,6 +100,12 @@ class Posted(Message):
     """If the agent's token sent them, the most core-seconds that each can take."""
 
 
+class IdsReserved(Message):
+    """On disk before a client is told such an id, since a node that dies takes the journal's last moments along."""
+
+    last: int
+
+
 class Steered(Message):
     """A service or policy as a client of the API has left it, which later runs set up again."""
 
@@ -200,6 +206,8 @@ class RunEnded(Message):
     out_of_time: bool = False
     advanced: bool = False
     """The run got further than those before it, so another one is worth a job."""
+    posts_left: int = 0
+    """Posted tasks that go on in the next run. `progress` may count them as cancelled."""
 
 
 class Tally(Message):
@@ -229,6 +237,7 @@ Record = (
     | Answered
     | Started
     | Posted
+    | IdsReserved
     | Steered
     | Placed
     | Traffic

@@ -74,10 +74,11 @@ class Display:
             self._live.stop()
             self._live = None
 
-    def summarise(self, progress: Progress, run_dir: Path) -> None:
+    def summarise(self, progress: Progress, run_dir: Path, posts_left: int = 0) -> None:
         self.clear()
         tasks = progress.tasks | dict.fromkeys(_UNFINISHED, 0)
         tasks["cancelled"] += sum(progress.tasks[state] for state in _UNFINISHED)
+        tasks["cancelled"], tasks["waiting"] = max(tasks["cancelled"] - posts_left, 0), posts_left
         use = describe_use(progress)
         if power := progress.power:
             use += f"; {format_joules(power.joules)}{', estimated' * power.estimated}"

@@ -42,6 +42,7 @@ class Server:
         except Exception as error:
             raise SpecError(f"serve cannot be pickled: {failures.summary(error)}") from error
         self.url = self.unseen_failure = ""
+        self.idle_limit: float | None = None
         self._folder = str(serve.folder) if isinstance(serve, Prepared) else os.getcwd()
         self._path = [self._folder, *map(os.path.abspath, sys.path)]
         self._run_dir, self._say = run_dir, say
@@ -154,8 +155,10 @@ class Server:
                     self._is_done = True
                 elif word == "say":
                     self._say(value)
+                elif word == "idle":
+                    self.idle_limit = float(value)
                 elif word == "over":
-                    self._cause = self._cause or value
+                    self._cause, self.idle_limit = self._cause or value, None
                     self._wish("close")
                     self._over.set()
                 elif word == "drained":

@@ -176,6 +176,7 @@ class Session(concurrent.futures.Executor):
         """Leaves the run to the API's clients, until one shuts it down, it idles too long, or its time is up."""
         server = self._serving("wait_for_shutdown")
         self._tracker.flush()
+        self._tracker.idle_limit = lambda: server.idle_limit
         if cause := server.wait():
             self._tracker.display.say(f"the run ends, since {cause}")
 
@@ -297,7 +298,7 @@ class Session(concurrent.futures.Executor):
                 tracker.display.summarise_out_of_time(tracker.ended.progress, tracker.ended.cause, self.run_dir)
                 return
             if tracker.ended:
-                tracker.display.summarise(tracker.ended.progress, self.run_dir)
+                tracker.display.summarise(tracker.ended.progress, self.run_dir, tracker.ended.posts_left)
             if tracker.trouble:
                 tracker.display.say(f"the run in {self.run_dir} was cut short: {tracker.trouble.message}")
 

@@ -64,6 +64,8 @@ class SessionTracker(Tracker):
         """The script has closed the session."""
         self.count_calls: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """How many of the script's calls to services have ended, and how many are open."""
+        self.idle_limit: Callable[[], float | None] = lambda: None
+        """While the run is left to the API's clients, for how long they may post nothing that fits."""
         self.services: set[str] = set()
         """Those that the script has started. Another's failure is the concern of the API's client."""
         self._serves = serves
@@ -108,7 +110,7 @@ class SessionTracker(Tracker):
 
         self._idleness = self._idleness or Idleness()
         waits = not self.count_calls()[1] and (
-            self._idleness.has_lasted(stall.tasks) or is_waiting(self, stall.seconds)
+            self._idleness.has_lasted(stall.tasks, self.idle_limit()) or is_waiting(self, stall.seconds)
         )
         self._stalls = [*self._stalls[1 - _LOOKS :], stall.tasks] if waits else []
         if self._stalls == [stall.tasks] * _LOOKS:

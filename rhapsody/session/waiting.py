@@ -26,12 +26,12 @@ class Idleness:
         self._tasks = -1
         self._since = self._cpu = 0.0
 
-    def has_lasted(self, tasks: int) -> bool:
+    def has_lasted(self, tasks: int, seconds: float | None) -> bool:
         """The script has long submitted nothing, and hardly computed. `tasks` is how many the run has had."""
-        now, cpu = time.monotonic(), time.process_time()
-        if tasks != self._tasks or cpu - self._cpu > _IDLE_SHARE * IDLE_SECONDS:
+        now, cpu, seconds = time.monotonic(), time.process_time(), seconds or IDLE_SECONDS
+        if tasks != self._tasks or cpu - self._cpu > _IDLE_SHARE * seconds:
             self._tasks, self._since, self._cpu = tasks, now, cpu
-        return now - self._since > IDLE_SECONDS
+        return now - self._since > seconds
 
 
 def is_waiting(tracker: Tracker, seconds: float) -> bool:

@@ -29,6 +29,8 @@ def find(reference: Text, folder: Path, may_be_elsewhere: bool) -> Any:
     module, _, name = reference.partition(":")
     if not re.fullmatch(REFERENCE, reference) or module.endswith(".py"):
         fix = "For the function f in tools/fit.py beside this file, write tools.fit:f"
+        if re.fullmatch(r"\w+(\.\w+)+", reference) and not reference.endswith(".py"):
+            fix = f"Did you mean {':'.join(reference.rsplit('.', 1))}? {fix}"
         raise Mistake(reference.line, f"{reference!r:.80} is not of the form module:name. {fix}")
     try:
         with redirect_stdout(sys.stderr):  # stdout may be a batch script

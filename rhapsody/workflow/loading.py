@@ -28,7 +28,7 @@ from rhapsody.workflow.maps import Map
 from rhapsody.workflow.mistakes import Mistake, suggest, within
 from rhapsody.workflow.order import MOST_DEPENDENCIES, Link, in_order, named, paired
 from rhapsody.workflow.placeholders import names_in
-from rhapsody.workflow.serving import Serving, read_serving
+from rhapsody.workflow.serving import Limits, Serving, read_serving
 from rhapsody.workflow.steps import OWN_FIELDS, Step, workdir_of
 from rhapsody.workflow.sweeps import MOST_TASKS, Sweep, read_sweep
 
@@ -107,6 +107,7 @@ def _sections(document: Node, may_be_empty: bool) -> Fields:
     for key in sections:
         if key not in SECTIONS and not key.startswith("x-"):
             hint = f"{suggest(key, SECTIONS, 'keys')} Indent a task under tasks, and start a key for anchors with x-"
+            hint = "Indent it under serve" if key in ("templates", *Limits.model_fields) else hint
             raise Mistake(sections.line_of(key), f"unknown key {key!r:.80}. {hint}")
     if "serve" in sections and is_blank(sections["serve"]):
         sections["serve"] = Fields()

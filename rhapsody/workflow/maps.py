@@ -43,6 +43,7 @@ class Map:
         self.options = build(_Options, {key: plain(node[key]) for key in _Options.model_fields if key in node}, node)
         self._from, self._to = (Pattern.parse(text_of(node[key], key), scope).check(scope) for key in ("from", "to"))
         self.varies_with = self._to.names
+        self.in_scripts: tuple[str, ...] = ()
 
     def fields(self, values: Values) -> dict[str, Any]:
         fields = {"function": map_file, "outputs": [self._paths(values)[1]]}

@@ -35,7 +35,7 @@ class Parameter(Spec):
         if self.enum is not None and (type(value) is bool, value) not in [
             (type(one) is bool, one) for one in self.enum
         ]:
-            return f"{value!r:.80} is not allowed. Give one of {', '.join(map(repr, self.enum))}"
+            return f"{value!r:.80} is not allowed. Give {self.wanted()}"
         if self.type and type(value) not in _TYPES[self.type]:
             return f"{value!r:.80} has the wrong type. Give {_WORDS[self.type]}"
         if isinstance(value, str):
@@ -45,6 +45,9 @@ class Parameter(Spec):
         if self.maximum is not None and value > self.maximum:
             return f"{value!r:.80} is too large. Give at most {self.maximum}"
         return ""
+
+    def wanted(self) -> str:
+        return f"one of {', '.join(map(repr, self.enum))}" if self.enum else _WORDS[str(self.type)]
 
     def as_schema(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

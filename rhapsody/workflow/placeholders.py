@@ -124,7 +124,7 @@ def _unknown(name: str, meant: str | None, scope: Scope, reserved: Collection[st
     elif known:
         hint = f"This entry has {', '.join(f'{{{name}}}' for name in known)}."
     else:
-        hint = "Declare it in for_each."
+        hint = "Declare it in for_each, or for a template in parameters."
     task, _, part = name.rpartition(".")
     if task and part in ("workdir", "result", "table") and f"{task}.workdir" not in scope:
         hint = f"Name {task!r} in this task's after."

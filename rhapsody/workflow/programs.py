@@ -21,6 +21,8 @@ _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
 class Program(Protocol):
     varies_with: tuple[str, ...]
     """The placeholders in its `fields`."""
+    in_scripts: tuple[str, ...]
+    """Those whose meaning is up to a shell script."""
 
     def fields(self, values: Values) -> dict[str, Any]: ...
 
@@ -42,6 +44,7 @@ class Command:
         for word in self._code:
             word.check(scope)
         self.varies_with = words[0].names
+        self.in_scripts = tuple(name for word in self._code for name in word.names)
 
     def fields(self, values: Values) -> dict[str, Any]:
         return {"command": [word.fill(values) for word in self._fixed]}
@@ -60,7 +63,8 @@ class Shell:
     varies_with: tuple[str, ...] = ()
 
     def __init__(self, node: Fields, scope: Scope) -> None:
-        self._script = Script(Pattern.parse(script_of(node["shell"], "shell"), scope), scope)
+        self._script = Script(pattern := Pattern.parse(script_of(node["shell"], "shell"), scope), scope)
+        self.in_scripts = pattern.names
         words = words_of(node.get("args", Items()), "args", scope)
         self._words = [word.check(scope, many=True, results=True) for word in words]
         self._text = self._script.taking_arguments()
@@ -81,6 +85,7 @@ class Shell:
 
 class Function:
     varies_with: tuple[str, ...] = ()
+    in_scripts: tuple[str, ...] = ()
 
     def __init__(self, node: Fields, scope: Scope, function: Any) -> None:
         self._reference, self._function = text_of(node["function"], "function"), function

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,10 @@ _MAP_TAKES_A_CORE = "\nA map is a task. Give its service fewer replicas, or `cor
 
 def run(workflow: Workflow) -> bool:
     """Whether all is done. What has failed is told on stderr."""
-    serve: Any = Prepared(workflow.serving, workflow.folder) if workflow.serving else False
+    serve: Any = False
+    if workflow.serving:
+        services = frozenset(service.name for service, _ in workflow.services)
+        serve = Prepared(replace(workflow.serving, services=services), workflow.folder)
     with _as_the_script(workflow.file):
         session = Session(policies=tuple(workflow.policies.values()), serve=serve)
     submitted = _Submitted(workflow, session)

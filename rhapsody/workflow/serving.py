@@ -8,17 +8,18 @@ from pydantic import Field
 
 from rhapsody.specs.base import Seconds, Spec
 from rhapsody.specs.task import Task
-from rhapsody.workflow.data import BadField, as_text
+from rhapsody.workflow.data import BadField, Callee, as_text
 from rhapsody.workflow.document import Fields, Node, mapping, text_of
 from rhapsody.workflow.entries import callable_of
 from rhapsody.workflow.fields import build, checked, plain
 from rhapsody.workflow.mistakes import Mistake, suggest
 from rhapsody.workflow.parameters import Parameter, read_parameter
-from rhapsody.workflow.steps import Call, Step
+from rhapsody.workflow.steps import KINDS, Call, Step
 from rhapsody.workflow.sweeps import Sweep
 
 TEMPLATE_FIELDS = ("parameters", "description", "args", "kwargs")
 """What a template has beyond the fields of a `Task`."""
+_COSTS = ("ranks", "cores", "gpus", "memory", "timeout", "retries")
 
 
 class Limits(Spec):
@@ -35,18 +36,33 @@ class TaskTemplate:
         self.description = str(text_of(node.pop("description"), "description")) if "description" in node else ""
         declared = mapping(node.pop("parameters", Fields()), "parameters: {T: number}")
         self.parameters = {str(key): read_parameter(value) for key, value in declared.items()}
-        self._step = step_with(name, node, tuple(self.parameters), folder)
+        if "after" in self.parameters:
+            raise Mistake(
+                declared.line_of("after"), "a request has an after of its own. Give the parameter another name"
+            )
+        self._folder, self._step = folder, step_with(name, node, tuple(self.parameters), folder)
         for key in self._step.varies_with:
             if self.parameters[key].is_free_text:
                 cause = (
                     f"{key} is free text, which can only be an argument: elsewhere it could name any file or program"
                 )
                 raise Mistake(declared.line_of(key), f"{cause}. List its values as enum")
+        for key in self._step.program.in_scripts:
+            if self.parameters[key].is_free_text and not self.parameters[key].pattern:
+                cause = f"{key} is free text in a script, where it could name any file or program"
+                raise Mistake(declared.line_of(key), f"{cause}. Give it a pattern, or list its values as enum")
         for key in self._step.unused:
             raise Mistake(declared.line_of(key), f"nothing uses the parameter {key}. Write {{{key}}}, or remove it")
         trial = self._step.call({key: as_text(_example(parameter)) for key, parameter in self.parameters.items()})
         if is_capped and not trial.spec.timeout:
             raise Mistake(node.line, "under core_hours a template needs a timeout, which bounds what a task can use")
+
+    def import_anew(self) -> None:
+        """After its function's module has changed."""
+        try:
+            self._step = step_with(self._step.name, self._step.node, tuple(self.parameters), self._folder)
+        except Mistake as mistake:
+            raise BadField("template", mistake.cause) from None
 
     def call(self, given: dict[str, Any]) -> Call:
         for key in given.keys() - self.parameters.keys():
@@ -54,7 +70,9 @@ class TaskTemplate:
         values = {}
         for key, parameter in self.parameters.items():
             if (value := given.get(key, parameter.default)) is None:
-                raise BadField(f"parameters.{key}", f"it is missing. Give a value as in {parameter.as_schema()}")
+                raise BadField(f"parameters.{key}", f"it is missing. Give {parameter.wanted()}")
+            if parameter.type == "integer" and type(value) is float and value.is_integer():
+                value = int(value)
             if complaint := parameter.complaint(value):
                 raise BadField(f"parameters.{key}", complaint)
             values[key] = as_text(value)
@@ -70,6 +88,7 @@ class TaskTemplate:
             "properties": {key: parameter.as_schema() for key, parameter in self.parameters.items()},
             "required": [key for key, parameter in self.parameters.items() if parameter.default is None],
             "additionalProperties": False,
+            "x-task": {key: plain(self._step.node[key]) for key in _COSTS if key in self._step.node},
         }
 
 
@@ -77,6 +96,8 @@ class TaskTemplate:
 class Serving:
     limits: Limits = field(default_factory=Limits)
     templates: dict[str, TaskTemplate] = field(default_factory=dict)
+    services: frozenset[str] | None = None
+    """Those that the run itself is about to start, if that is known."""
 
 
 def read_serving(node: Node, folder: Path) -> Serving:
@@ -86,12 +107,19 @@ def read_serving(node: Node, folder: Path) -> Serving:
     entries = mapping(node.pop("templates", Fields()), "templates: {md: {command: ...}}")
     serving = Serving(build(Limits, plain(node), node))
     for name, entry in entries.items():
+        if isinstance(entry, Callee):
+            fix = "Write {'function': f, 'parameters': {...}}, with a Task's other fields beside them"
+            raise Mistake(entry.line, f"a template is a dict of fields. {fix}")
         fields, is_capped = mapping(entry, "md: {command: ...}"), serving.limits.core_hours is not None
         serving.templates[str(name)] = TaskTemplate(str(name), fields, folder, is_capped)
     return serving
 
 
 def step_with(name: str, node: Fields, parameters: tuple[str, ...], folder: Path) -> Step:
+    if len(kinds := [kind for kind in KINDS if kind in node]) != 1:
+        raise Mistake(
+            node.line, f"give exactly one of function, command and shell, not {' and '.join(kinds) or 'none'}"
+        )
     function = callable_of(node, "function", folder) if "function" in node else None
     return Step(name, node, Sweep(parameters), [], function, {})
 

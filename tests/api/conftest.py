@@ -47,7 +47,7 @@ serve:
       shell: printf '%s|' {word} {times} {mood}
       timeout: 10
       parameters:
-        word: string
+        word: {type: string, pattern: "(?s)[^/]*"}
         times: {type: integer, minimum: 1, maximum: 3, default: 1}
         mood: {enum: [calm, wild], default: calm}
     typed: {function: "work:echo", timeout: 10, parameters: {value: string}}

@@ -64,7 +64,9 @@ def serving(run_dir="run", *arguments, code=0, cwd=None):
     """`rhapsody serve`, which is shut down at the end of the block unless it has ended."""
     command = [sys.executable, "-m", "rhapsody", "serve", run_dir, "--cores", "2", *arguments]
     with open(log := Path(f"{run_dir}.err"), "w") as stderr:
-        process = subprocess.Popen(command, stderr=stderr, cwd=cwd, env=os.environ | {"RHAPSODY_SYSFS": "/nowhere"})
+        env = os.environ | {"RHAPSODY_SYSFS": "/nowhere"}
+        # A shell has what it runs in the background ignore SIGINT.
+        process = subprocess.Popen(["env", "--default-signal=INT", *command], stderr=stderr, cwd=cwd, env=env)
     try:
         until(lambda: access.of_live_run(Path(run_dir)) or process.poll() is not None)
         assert process.poll() is None, log.read_text()

@@ -1,5 +1,6 @@
 """What the API has acknowledged outlasts its server, its run and its job."""
 
+import json
 import os
 import signal
 import threading
@@ -10,6 +11,9 @@ import httpx
 import pytest
 
 import rhapsody as rh
+from rhapsody.api.remote.reach import AtUrl
+from rhapsody.journal.log import scan
+from rhapsody.messages.records import Posted
 from rhapsody.session import server
 from served import Api, gated, out_of_time, server_of, serving
 from support import cli, controller_of, is_gone, status, until
@@ -42,24 +46,33 @@ def test_acknowledged_tasks_go_on_and_none_runs_twice(how, code):
         two, failed = api.run({"function": "work:add", "args": [1]}), api.run({"function": "work:fail"})
         request = [slow, {"function": "work:add", "args": [{"result_of": two["id"]}, 5], "after": "slow"}]
         tasks = api.post(request, key="second")
-        until(lambda: api.get(f"tasks/{tasks[0]['id']}/logs")["text"])
+        until(lambda: api.running(tasks[0]) and api.get(f"tasks/{tasks[0]['id']}/logs")["text"])
         events, old_token, process = api.get("events")["events"], api.access["token"], server_of(api.process.pid)
         end(api, how)
         until(lambda: is_gone(process.pid))
+    assert "goes on in the next run that serves" in cli("why", "run", "slow").stdout
+    assert {state: n for state, n in status("run")["tasks"].items() if n} == {"waiting": 2, "done": 2, "failed": 1}
     with serving() as api:
         assert api.http.get("/v1/status", headers={"Authorization": f"Bearer {old_token}"}).status_code == 401
         assert [task["id"] for task in api.post(request, 200, key="second")] == [task["id"] for task in tasks]
         assert api.post(COUNTED, 200, key="first", wait=1) == done
         assert api.get(f"tasks/{done['id']}/logs")["text"] == "printed\n" == cli("logs", "run", done["id"]).stdout
         assert api.get(f"tasks/{failed['id']}") == failed
+        assert "no good" in cli("why", "run", failed["id"]).stdout
+        assert cli("logs", "run", failed["id"]).stdout.startswith("about to\n")
+        assert "is done: it ran on" in cli("why", "run", done["id"]).stdout
         assert "no good" in api.run({"command": "true", "after": failed["id"]})["why"]
         Path("gate").touch()
-        assert api.ended(tasks[1])["result"] == 7
+        assert api.ended(tasks[1])["result"] == 7 and api.ended(tasks[1])["submitted"] < events[-1]["time"]
+        with rh.connect("run") as run:
+            assert run.task(tasks[0]["id"]).result().stdout == "at the gate\n"
         assert api.http.get(f"/v1/tasks/{tasks[0]['id']}/files/attempts").text == ".\n.\n"
         assert api.get("events")["events"][: len(events)] == events
-        assert api.post({"command": "true"})["id"] - tasks[1]["id"] == (10_002 if how == "controller" else 2)
+        assert api.post({"command": "true"})["id"] == (10_002 if how == "controller" else tasks[1]["id"] + 2)
         assert [run["run"] for run in api.get("timeline", run=1)["runs"]] == [1, 2]
     assert Path("count").read_text() == "ran\n" and not Path("run/api.json").exists()
+    trace = json.loads(cli("report", "run", "--format", "perfetto").stdout)["traceEvents"]
+    assert sum(one["name"] == "slow" for one in trace) == 2
 
 
 def test_a_key_gives_one_task_however_often_it_comes_at_once():
@@ -76,6 +89,109 @@ def test_a_key_gives_one_task_however_often_it_comes_at_once():
         assert Api("run", "agent_token").post({"template": "typed", "parameters": {"value": "a"}}, key="k")["id"] == 3
     with serving("run", "--fresh") as api:
         assert api.get("tasks")["total"] == 0 and api.post({"command": "ls"}, key="k")["id"] == 1
+
+
+def test_after_a_fresh_start_a_future_never_gets_another_tasks_result():
+    with serving() as api:
+        run = rh.connect("run", wait=60)
+        future = run.submit(rh.Task(command="sleep 60"))
+    with serving("run", "--fresh") as api, run:
+        assert api.run({"function": "work:echo", "args": ["another's"]})["id"] == future.id
+        assert "started afresh" in str(future.exception(60))
+        with pytest.raises(rh.RhapsodyError, match="Connect again"):
+            run.submit(abs, -1)
+        assert {event["run"] for event in api.get("events")["events"]} == {2}
+
+
+def test_an_id_that_a_dead_node_has_taken_along_is_not_given_again():
+    with serving(code=1) as api:
+        lost = api.post({"command": "true"})
+        end(api, "controller")
+    os.truncate("run/journal", next(offset for record, offset, _ in scan(Path("run")) if type(record) is Posted))
+    with serving() as api:
+        assert api.post({"command": "true"})["id"] > lost["id"]
+        api.refused("GET", f"tasks/{lost['id']}", status=404)
+
+
+def test_a_task_that_is_cancelled_between_jobs_does_not_run_again():
+    with serving() as api:
+        bad, dependent, kept = api.post([gated("gate", name="bad"), COUNTED | {"after": "bad"}, gated("gate")])
+    assert "3 tasks: 3 waiting" in api.log.read_text()
+    assert "is withdrawn" in cli("cancel", "run", "bad").stdout
+    Path("gate").touch()
+    with serving() as api:
+        assert [api.ended(task)["state"] for task in (bad, dependent, kept)] == ["cancelled", "failed", "done"]
+        last = api.post(gated("never"))
+    cli("cancel", "run", "--all")
+    with serving("run", "--fresh") as api:  # its ids are other tasks'
+        assert last["id"] in [task["id"] for task in api.post([{"command": "true"}] * 5)]
+    with serving() as api:
+        assert {task["state"] for task in api.get("tasks", wait=60)["tasks"]} == {"done"}
+    assert not Path("count").exists() and not list(Path("run").glob("mailbox/*"))
+
+
+def test_a_wait_is_not_begun_anew_when_its_job_ends():
+    waits = []
+
+    def answer(request):
+        waits.append(float(request.url.params["wait"]))
+        if len(waits) == 1:
+            raise httpx.ReadError("the job has ended")
+        return httpx.Response(200)
+
+    reach = AtUrl("http://run", "token")
+    reach._network = httpx.MockTransport(answer)
+    reach.request("GET", "/v1/tasks/1", wait=60)
+    assert waits[0] == 60 > waits[1]
+
+
+def test_a_run_without_the_templates_that_are_needed_does_not_start():
+    with serving("run", "serve.yaml") as api:
+        _, task = api.post([gated("gate", name="gate"), {"template": "nap", "parameters": {"seconds": 0}, "after": 1}])
+    assert "needs the template 'nap'" in cli("serve", "run", code=2).stderr
+    Path("gate").touch()
+    with serving("run", "serve.yaml") as api:
+        assert api.ended(task)["state"] == "done"
+
+
+def test_an_import_that_hangs_in_the_next_job_ends_it_and_loses_nothing():
+    Path("moody.py").write_text("import os, time\nwhile os.path.exists('hang'): time.sleep(0.1)\ndef f(): return 7")
+    with serving() as api:
+        _, task = api.post([gated("gate", name="gate"), {"function": "moody:f", "after": "gate"}])
+    Path("hang").touch()
+    Path("sitecustomize.py").write_text("from rhapsody.api.live import leftovers; leftovers.IMPORT_SECONDS = 2")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", f"{Path.cwd()}:{os.environ.get('PYTHONPATH', '')}")
+        assert "task 2 cannot be taken up: importing its module" in cli("serve", "run", code=1).stderr
+    Path("hang").rename("gate")
+    with serving() as api:
+        assert api.ended(task)["result"] == 7
+
+
+def test_posted_tasks_wait_for_the_service_that_the_script_had():
+    class Double:
+        def __call__(self, xs):
+            return [2 * x for x in xs]
+
+    double = rh.Service("double", model=Double, cores=0)
+    with pytest.raises(KeyError), rh.Session("run", cores=2, serve=True) as s:
+        s.start(double)
+        _, task = Api("run").post([gated("gate"), {"function": "work:doubled", "args": [4], "after": 1}])
+        raise KeyError
+    rh.Session("run", cores=1).shutdown()
+    Path("gate").touch()
+    with rh.Session("run", cores=2, serve=True) as s:
+        assert "to take it up" in Api("run").get(f"tasks/{task['id']}", wait=2)["why"]
+        s.start(double)
+        assert Api("run").ended(task)["result"] == 8
+
+
+def test_the_script_cancels_only_its_own_queue():
+    s = rh.Session("run", cores=1, serve=True)
+    Api("run").post([{"command": "sleep 1"}, COUNTED])
+    own = s.submit(abs, -1)
+    s.shutdown(cancel_futures=True)
+    assert own.cancelled() and Path("count").read_text() == "ran\n"
 
 
 def test_services_policies_and_the_cap_hold_in_the_next_job():
@@ -129,6 +245,7 @@ def test_a_shutdown_waits_for_tasks_and_an_unread_failure_is_the_exit_code():
             api.refused("POST", "tasks", {"command": "ls"}, 409)["field"] == "run"
             and not api.get("status")["takes_work"]
         )
+        assert api.get("status")["state"] == "draining"
         api.running(slow)
         Path("gate").touch()
         api.process.wait(60)

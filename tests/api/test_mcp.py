@@ -42,10 +42,14 @@ def test_it_follows_a_directory_from_before_its_first_job_to_after_its_last(file
                 await use(client, "call_api", method="PUT", path="/v1/store/a", body=[1])
                 assert await use(client, "call_api", method="GET", path="/v1/store/a") == {"value": [1]}
                 await use(client, "call_api", fails=True, method="GET", path="/v1/events/stream?a")
+                dropped = (await use(client, "submit", tasks=[gated("never")]))["first_id"]
+                misspelled = await use(client, "submit", fails=True, tasks=[{"command": "ls"}], idempotencyKey="k")
+                assert "Did you mean 'idempotency_key'?" in misspelled
+                assert (await use(client, "get_task", fails=True)) == "id: Field required"
                 api.running(slow)
                 out_of_time(api)
             status = await use(client, "status")
-            assert (status["state"], status["takes_work"], status["tasks"]["ready"]) == ("out of time", False, 1)
+            assert (status["state"], status["takes_work"], status["tasks"]["waiting"]) == ("out of time", False, 2)
             assert (await use(client, "get_task", id=quick["id"]))["result"] == result
             assert "goes on in the next run" in (await use(client, "get_task", id=slow["id"]))["why"]
             assert (await use(client, "read_output", id=slow["id"]))["text"] == "at the gate\n"
@@ -53,11 +57,13 @@ def test_it_follows_a_directory_from_before_its_first_job_to_after_its_last(file
             assert (await use(client, "read_output", id=slow["id"], file="."))["files"][0]["name"] == "a"
             assert len((await use(client, "submit", **request))["tasks"]) == 2
             assert "no job serves" in await use(client, "submit", fails=True, tasks=[{"command": "ls"}])
+            assert "is withdrawn" in (await use(client, "cancel", id=dropped))["why"]
             Path("gate").touch()
             with serving() as api:
                 assert (await use(client, "status", wait_for_job=60))["run"] == 2
                 page = await use(client, "list_tasks", ids=[quick["id"], slow["id"]], wait=60)
                 assert [task["state"] for task in page["tasks"]] == ["done", "done"]
+                assert (await use(client, "get_task", id=dropped, wait=600))["state"] == "cancelled"
                 await use(client, "shutdown")
                 api.process.wait(60)
             assert (await use(client, "status"))["state"] == "finished"

@@ -102,7 +102,7 @@ def test_a_parameter_stays_data(api, agent, word):
     [
         ({}, "word", "missing"),
         ({"word": "a", "time": 1}, "time", "Did you mean 'times'?"),
-        ({"word": "--output=/etc/a"}, "word", "an option"),
+        ({"word": "../a"}, "word", "a text that matches"),
         ({"word": "a" * 1001}, "word", "at most 1,000"),
         ({"word": {"result_of": 1}}, "word", "a text"),
         ({"word": ["a"]}, "word", "a text"),
@@ -117,13 +117,28 @@ def test_a_parameter_is_held_to_its_declaration(agent, parameters, field, words)
     assert error["field"] == f"parameters.{field}" and words in error["message"]
 
 
+def test_a_template_shows_what_it_takes_and_can_follow_a_future(api, agent):
+    assert agent.get("templates")["nap"]["x-task"] == {"timeout": "60"}
+    with rh.connect(api.run_dir, api.access["agent_token"]) as run:
+        second = run.submit("say", word="a", times=2.0, after=(first := run.submit("nap", seconds=0.1)))
+        assert second.result().stdout == "a|2|calm|" and agent.get(f"tasks/{second.id}")["after"] == [first.id]
+
+
+def test_a_text_without_a_pattern_is_no_option(agent):
+    assert (
+        "an option" in agent.refused("POST", "tasks", {"template": "typed", "parameters": {"value": "-o"}})["message"]
+    )
+
+
 def test_the_cap_counts_what_tasks_could_use_and_then_what_they_did(api, agent):
     nap = {"template": "nap", "parameters": {"seconds": 50}}
     assert agent.refused("POST", "tasks", [nap] * 4, 403)["field"] == "core_hours"
     first, second = agent.post([nap] * 2)
     agent.running(first)
     agent.refused("POST", "tasks", [nap] * 2, 403)
-    assert agent.get("status")["agent"]["claimed"] == pytest.approx(120 / 3600)
+    assert agent.get("status")["agent"]["claimed"] == pytest.approx(
+        2 * (60 + 2) / 3600
+    )  # with the time from SIGTERM to SIGKILL
     api.ask("DELETE", f"tasks/{api.post(nap)['id']}")  # the full token has no cap
     before = agent.get("status")["agent"]["used"]
     ended = [agent.ask("DELETE", f"tasks/{task['id']}") for task in (first, second)]
@@ -139,6 +154,9 @@ def test_the_cap_counts_what_tasks_could_use_and_then_what_they_did(api, agent):
         ({"core_hours": 1, "templates": {"a": {"command": "ls"}}}, "serve.templates.a: under core_hours"),
         ({"templates": {"a": {"command": "{p}", "parameters": {"p": "string"}}}}, "parameters.p: p is free text"),
         ({"templates": {"a": {"command": "ls", "stdout": "{p}", "parameters": {"p": "string"}}}}, "free text"),
+        ({"templates": {"a": {"shell": "echo >{p}", "parameters": {"p": "string"}}}}, "Give it a pattern"),
+        ({"templates": {"a": {"command": "sh -c {p}", "parameters": {"p": "string"}}}}, "Give it a pattern"),
+        ({"templates": {"a": {"cores": 1}}}, "one of function, command and shell, not none"),
         ({"templates": {"a": {"command": "ls", "parameters": {"p": "number"}}}}, "nothing uses the parameter p"),
         ({"templates": {"a": {"command": "ls {p}", "parameters": {"p": "float"}}}}, "'number'"),
         ("yes", "serve takes True"),

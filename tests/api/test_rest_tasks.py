@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from served import gated
+import rhapsody as rh
+from served import Api, gated
 from support import ROOT, cli, until
 
 
@@ -174,7 +175,83 @@ def test_a_module_that_is_written_and_changed_during_the_run(api):
         (api.folder / "late.py").write_text(f"def f(): return {answer}")
         assert [api.ended(task)["result"] for task in api.post([{"function": "late:f"}] * 4)] == [answer] * 4
     (api.folder / "late.py").write_text("def f(:")
-    assert "SyntaxError" in api.refused("POST", "tasks", {"function": "late:f"})["message"]
+    assert "late.py:1: invalid syntax" in api.refused("POST", "tasks", {"function": "late:f"})["message"]
+
+
+def test_an_edit_reaches_templates_helpers_and_workers_that_the_script_has_warmed(monkeypatch):
+    def write(factor, term):
+        Path("helper.py").write_text(f"TERM = {term}\ndef scaled(x): return {factor} * x")
+        if factor == 1:
+            Path("edited.py").write_text("from helper import TERM, scaled\ndef f(x): return scaled(x) + TERM")
+
+    write(1, 0)
+    monkeypatch.syspath_prepend(Path.cwd())
+    templates = {"f": {"function": "edited:f", "parameters": {"x": "number"}}}
+    with rh.Session("run", cores=1, serve={"templates": templates}) as s:
+        api = Api("run")
+        assert s.submit(lambda: __import__("edited").f(1)).result() == 1
+        for factor, term in [(2, 0), (2, 5), (3, 7)]:
+            write(factor, term)
+            requests = [{"function": "edited:f", "args": [10]}, {"template": "f", "parameters": {"x": 10}}]
+            assert [api.run(request)["result"] for request in requests] == [10 * factor + term] * 2
+        Path("helper.py").write_text("def scaled(:")
+        assert "helper.py:1" in api.refused("POST", "tasks", requests[1])["message"]
+        assert api.run({"function": "builtins:abs", "args": [-1]})["result"] == 1
+
+
+def test_a_task_can_be_given_the_sandboxes_of_others(api):
+    sweep = {"name": "md", "shell": "sleep 0.1; echo {T} >out", "sandbox": True, "for_each": {"T": [1, 2]}}
+    gather = {"shell": 'for folder; do cat "$folder/out"; done', "args": [{"sandbox_of": "md"}]}
+    first, _, last = api.post([sweep, gather])
+    assert api.ended(last)["result"]["stdout"] == "1\n2\n"
+    assert api.run(gather | {"args": [{"sandbox_of": first["id"]}]})["result"]["stdout"] == "1\n"
+    assert "has no sandbox" in api.refused("POST", "tasks", gather | {"args": [{"sandbox_of": last["id"]}]})["message"]
+    as_in_a_file = {"shell": "cat {md.workdir}/out", "after": "md"}
+    assert '{"sandbox_of": "md"}' in api.refused("POST", "tasks", [sweep, as_in_a_file])["fix"]
+
+
+def test_a_sweep_of_one_row_still_gives_a_list(api):
+    sweep = {"name": "one", "function": "work:echo", "for_each": {"value": [4]}}
+    assert api.ended(api.post([sweep, {"function": "work:echo", "args": [{"result_of": "one"}]}])[1])["result"] == [4]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "fix"),
+    [
+        ("GET", "tasks?status=failed", None, "Did you mean 'state'?"),
+        ("GET", "events?cursor=5", None, "after"),
+        ("POST", "shutdown?now=true", None, "takes none in its URL"),
+        ("POST", "tasks/1/cancel", None, "DELETE /v1/tasks/{id}"),
+        ("GET", "store", None, "GET /v1/store/{key}"),
+        ("POST", "tasks", {"tasks": [{"command": "ls"}]}, "without an object around it"),
+        ("POST", "tasks", {"command": "ls", "idempotency_key": "k"}, "header Idempotency-Key"),
+        ("POST", "tasks", {"command": "ls", "after": ["1"]}, "without quotes"),
+        ("POST", "tasks", {"function": "work:add", "args": {"a": 1}}, "kwargs"),
+        ("POST", "tasks", {"function": "work.add"}, "Did you mean work:add?"),
+        ("POST", "tasks", {"template": "nap"}, "Give a number"),
+    ],
+)
+def test_a_common_mistake_is_told_its_fix(api, method, path, body, fix):
+    assert fix in api.http.request(method, f"/v1/{path}", json=body).json()["error"]["fix"]
+
+
+def test_a_fields_name_may_be_escaped(api):
+    def post(text):
+        return api.http.post("/v1/tasks?wait=60", content=text).json()
+
+    (task,) = post(r'{"command": "echo {n}", "for\u005feach": {"n": [4]}}')
+    assert api.ended(task)["result"]["stdout"] == "4\n"
+    assert post(rf'{{"command": "true", "\u0061fter": {task["id"]}}}')["after"] == [task["id"]]
+    for parameters in ([], 0, ""):
+        assert api.refused("POST", "tasks", {"command": "ls", "parameters": parameters})["field"] == "parameters"
+
+
+def test_a_long_name_or_a_small_pickle_makes_no_large_reply(api):
+    gate, waiting = api.post([gated("never", name="n" * 100_000), {"command": "true", "after": "n" * 100_000}])
+    assert len(api.get(f"tasks/{waiting['id']}")["why"]) < 2000
+    api.ask("DELETE", f"tasks/{gate['id']}")
+    doubled = api.run({"function": "builtins:eval", "args": ["[x for x in [0] for _ in range(60) for x in [[x, x]]]"]})
+    assert "items" in doubled["result_omitted"]
 
 
 def test_pages_filters_and_events(api):

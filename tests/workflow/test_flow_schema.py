@@ -64,7 +64,8 @@ def test_the_manuals_files_are_valid(loaded, text):
     Path("models.py").write_text("class Surrogate:\n    def __call__(self, xs): ...")
     Path("analysis.py").write_text("def summarise(quench): ...")
     Path("prompts.jsonl").write_text("{}")
-    assert is_valid(text) and loaded(text).task_count > 1
+    workflow = loaded(text)
+    assert is_valid(text) and (workflow.task_count > 1 or workflow.serving.templates)
 
 
 def test_the_manuals_dry_run_is_what_it_prints(loaded):

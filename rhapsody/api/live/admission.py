@@ -1,33 +1,26 @@
-"""Takes posted tasks into the run, one request at a time, and those that earlier runs have left."""
+"""Takes posted tasks into the run, one request at a time."""
 
 import asyncio
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 from msgspec import json
 
 from rhapsody.api.live.batches import Batch, Builder
-from rhapsody.api.live.entries import RESULT_OF, Placed, expanded, listed, with_ids
+from rhapsody.api.live.entries import Placed, expanded, listed, may_link, with_ids
 from rhapsody.api.live.link import ControllerLink
 from rhapsody.api.live.recipes import NeedsAThread, Recipes
 from rhapsody.api.problems import Problem
 from rhapsody.api.view.reader import Reader
-from rhapsody.api.view.table import DONE, numbers
-from rhapsody.client import failures
 from rhapsody.client.digest import hash_bytes
-from rhapsody.errors import SpecError
 from rhapsody.messages.allocation import Shape
 from rhapsody.messages.control import CheckFit, TakeIds
-from rhapsody.messages.records import Posted, Replayed
-from rhapsody.messages.values import Failure
+from rhapsody.messages.records import Posted
 from rhapsody.submitting.templates import Templates
 from rhapsody.workflow.data import BadField, joined
-from rhapsody.workflow.serving import Serving
 
 MOST_UNFINISHED = 1_000_000
 CHECK_SECONDS = 100.0
@@ -40,7 +33,6 @@ Result = TypeVar("Result")
 
 class Request(NamedTuple):
     body: object
-    raw: bytes
     key: str
     is_agent: bool
 
@@ -70,12 +62,14 @@ async def in_a_thread(work: Callable[[], Result], field: str) -> Result:
 
 
 class Admission:
-    def __init__(self, reader: Reader, link: ControllerLink, templates: Templates, serving: Serving) -> None:
+    def __init__(
+        self, reader: Reader, link: ControllerLink, templates: Templates, recipes: Recipes, core_hours: float | None
+    ) -> None:
         self.lock = asyncio.Lock()
         self.is_closed = False
         self._reader, self._index, self._link, self._templates = reader, reader.index, link, templates
-        self._recipes, self._folder = Recipes(serving.templates), os.getcwd()
-        self._core_hours = serving.limits.core_hours
+        self._recipes, self._folder = recipes, os.getcwd()
+        self._core_hours = core_hours
         self._ids = range(0)
         self._fitting: set[tuple[Shape, str | None, int]] = set()
 
@@ -86,16 +80,16 @@ class Admission:
                 return known, False
             self.check_open()
             entries = listed(request.body, request.is_agent)
-            if b"for_each" in request.raw:
+            text = json.encode(request.body)  # without the escapes that a client may have used
+            if swept := {path for path, entry in entries if entry.get("for_each") is not None}:
                 entries = await in_a_thread(partial(expanded, entries, self._folder), "for_each")
             if len(self._index.open_posts) + len(entries) > MOST_UNFINISHED:
                 raise Problem(429, "body", f"{MOST_UNFINISHED:,} tasks are unfinished", "Wait until some have ended")
             ids = await self._next_ids(len(entries))
-            build = partial(
-                self._build, entries, ids.start, b"after" in request.raw or RESULT_OF.encode() in request.raw
-            )
+            entries = with_ids(entries, ids.start, swept) if may_link(text) else entries
+            build = partial(self._build, entries, ids.start)
             try:
-                if len(request.raw) > _QUICK_BYTES or len(entries) > 100:
+                if len(text) > _QUICK_BYTES or len(entries) > 100:
                     raise NeedsAThread
                 encoded, batch = build(may_wait=False)
             except NeedsAThread:
@@ -117,12 +111,6 @@ class Admission:
         if self.is_closed:
             raise Problem(409, "run", "it is shutting down, and takes no more work", "Start another on this directory")
 
-    async def resume(self) -> None:
-        """The caller holds the lock."""
-        await self._link.record(self._results_to_carry_over())
-        if left := sorted(task for task, is_submitted in self._index.open_posts.items() if not is_submitted):
-            await self._link.record((await asyncio.to_thread(self._rebuild, left)).submits)
-
     def agent_account(self) -> dict[str, float | None]:
         used, claimed = self._index.agent_seconds / 3600, sum(self._index.claims.values()) / 3600
         left = None if self._core_hours is None else max(self._core_hours - used - claimed, 0.0)
@@ -134,42 +122,15 @@ class Admission:
             self._ids = range(self._ids.start if first == self._ids.stop else first, first + wanted)
         return self._ids[:count]
 
-    def _build(self, entries: list[Placed], first: int, has_links: bool, may_wait: bool) -> tuple[list[bytes], Batch]:
+    def _build(self, entries: list[Placed], first: int, may_wait: bool) -> tuple[list[bytes], Batch]:
         builder, encoded = Builder(self._reader, self._recipes, self._templates, first, may_wait), []
-        for task, (path, entry) in enumerate(with_ids(entries, first) if has_links else entries, first):
+        for task, (path, entry) in enumerate(entries, first):
             encoded.append(json.encode(entry))
             try:
                 builder.add(task, entry, encoded[-1], self._folder)
             except BadField as error:
                 raise BadField(joined(path, error.field), error.cause) from None
         return encoded, builder.batch
-
-    def _rebuild(self, left: list[int]) -> Batch:
-        builder, index = Builder(self._reader, self._recipes, self._templates, left[-1], True), self._index
-        is_spent = self._core_hours is not None and index.agent_seconds >= self._core_hours * 3600
-        for task in left:
-            posted: Posted = self._reader.read_batch(index.own.posted[task])
-            encoded = posted.entries[task - posted.first]
-            try:
-                if is_spent and task in index.claims:
-                    raise SpecError(f"the agent has used its {self._core_hours:g} core-hours")
-                builder.add(task, json.decode(encoded), encoded, posted.folder)
-            except Exception as error:
-                cause = str(error) if isinstance(error, SpecError) else failures.summary(error)
-                name = index.kinds[index.own.kind[task]].name if index.own.state[task] else "task"
-                builder.refuse(task, name, Failure("launch", f"could not go on in this run: {cause}"))
-        return builder.batch
-
-    def _results_to_carry_over(self) -> list[Replayed]:
-        index, by_name = self._index, defaultdict[str, list[int]](list)
-        is_earlier = (numbers(index.own.state) == DONE) & (numbers(index.own.outcome) < index.run_offset)
-        for task in np.flatnonzero(is_earlier & (numbers(index.own.posted) > 0)).tolist():
-            by_name[index.kinds[index.own.kind[task]].name].append(task)
-        return [
-            Replayed(name, tasks, [index.own.outcome[task] for task in tasks])
-            for name, tasks in by_name.items()
-            if name not in index.carried_over
-        ]
 
     async def _misfit(self, shape: Shape, pool: str | None) -> str:
         if (request := (shape, pool, self._index.room_changes)) not in self._fitting:

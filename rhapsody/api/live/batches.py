@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from rhapsody.api.live.entries import RESULT_OF, Entry, with_results
+from rhapsody.api.live.entries import RESULT_OF, Entry, may_link, with_links
 from rhapsody.api.live.recipes import Recipes
 from rhapsody.api.view.reader import Reader
 from rhapsody.api.view.table import DONE
@@ -13,6 +13,7 @@ from rhapsody.client.keys import Keys
 from rhapsody.errors import SpecError
 from rhapsody.messages.tasks import Submission, Submit, Template
 from rhapsody.messages.values import Failure
+from rhapsody.node.family import GRACE_SECONDS, SRUN_GRACE_SECONDS
 from rhapsody.specs.task import Task
 from rhapsody.submitting.drafts import Drafter
 from rhapsody.submitting.templates import Templates
@@ -54,23 +55,27 @@ class Builder:
         self.batch = Batch()
         self._reader, self._recipes, self._first, self._may_wait = reader, recipes, first, may_wait
         self._keys = _KeysById()
+        self._awaited: list[object] = []
+        self._sandboxes: dict[int, str] = {}
         self._drafter = Drafter(str(reader.run_dir), templates, _id_and_key, self._keys)
         recipes.begin_request()
 
     def add(self, task: int, entry: Entry, encoded: bytes, folder: str) -> None:
+        self._keys.task, self._awaited = task, list(entry.get("after") or ())
         spec, args, kwargs = self._recipes.given(entry, folder, self._may_wait)
-        self._keys.task = task
-        if RESULT_OF.encode() in encoded:
-            args, kwargs = with_results([args, kwargs], lambda other: self._result_of(other, "args"))
+        if may_link(encoded):
+            args, kwargs = with_links([args, kwargs], self._linked)
         try:
             draft = self._drafter.draft(spec, tuple(args), kwargs)
         except SpecError as error:
             raise BadField("runtime" if spec.runtime else "args", str(error)) from None
-        if after := entry.get("after"):
-            awaited = tuple(self._result_of(other, "after") for other in after)
+        if self._awaited:
+            awaited = tuple(self._result_of(other, "after") for other in self._awaited)
             draft = draft[0], spec.model_copy(update={"after": awaited}), *draft[2:]
         submission = self._drafter.submission(draft)
         submission.task = task
+        if submission.sandbox:
+            self._sandboxes[task] = submission.sandbox
         for dependency in submission.needs + submission.after:
             submission.refusal = submission.refusal or self._spoiled_by(dependency)
         self.batch.add(draft[0].template, submission)
@@ -81,6 +86,17 @@ class Builder:
         """The task fails, as a record of why it could not go on."""
         template = Template(name, "processes", "/", digest=hash_bytes(b"refused" + name.encode()))
         self.batch.add(template, Submission(task, _ResultOf(task).key, b"", refusal=failure))
+
+    def _linked(self, kind: str, other: object) -> _ResultOf | str:
+        result = self._result_of(other, "args")
+        if kind == RESULT_OF:
+            return result
+        self._awaited.append(other)
+        if name := result.task not in self._sandboxes and self._reader.index.lineages.get(result.task):
+            return str(self._reader.run_dir / "sandboxes" / name)
+        if result.task not in self._sandboxes:
+            raise BadField("args", f'task {other} has no sandbox. Submit it with "sandbox": true')
+        return self._sandboxes[result.task]
 
     def _result_of(self, other: object, field: str) -> _ResultOf:
         index = self._reader.index
@@ -112,4 +128,5 @@ def _id_and_key(future: Future[Any]) -> tuple[int, bytes]:
 def _most_core_seconds(spec: Task) -> float:
     shape = spec._shape()
     seconds = (spec.timeout or 0.0) + (spec.restart.grace if spec.restart else 0.0)
+    seconds += SRUN_GRACE_SECONDS if shape.ranks else GRACE_SECONDS  # from SIGTERM to SIGKILL
     return seconds * (spec.retries + 1) * shape.cores * (shape.most_ranks or shape.ranks or 1)

@@ -1,7 +1,8 @@
 """From a request's body to one entry for each task. An entry is what the journal keeps."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,23 @@ from rhapsody.workflow import functions
 from rhapsody.workflow.data import BadField, as_document, joined
 from rhapsody.workflow.mistakes import suggest
 from rhapsody.workflow.placeholders import names_in
+from rhapsody.workflow.steps import KINDS
 from rhapsody.workflow.sweeps import read_sweep
 
 MOST_TASKS = 10_000
-RESULT_OF, AS_TYPED = "result_of", "as_typed"
+RESULT_OF, SANDBOX_OF, AS_TYPED = "result_of", "sandbox_of", "as_typed"
 
 Entry = dict[str, Any]
 Placed = tuple[str, Entry]
 """With its path in the body."""
 
 _OF_THE_AGENT = ("template", "parameters", "after")
+_LINK = re.compile(rb'"(?:after|result_of|sandbox_of)"')
+_OF_A_LINK_IN_A_FILE = re.compile(r"\{([^{}]+)\.(?:workdir|result|table)\}")
+
+
+def may_link(encoded: bytes) -> bool:
+    return bool(_LINK.search(encoded))
 
 
 def listed(body: object, is_agent: bool) -> list[Placed]:
@@ -31,9 +39,11 @@ def listed(body: object, is_agent: bool) -> list[Placed]:
     for path, entry in given:
         if not isinstance(entry, dict):
             raise BadField(path, f'{entry!r:.60} is no task. Give an object such as {{"command": "echo hello"}}')
+        if "tasks" in entry:
+            raise BadField(joined(path, "tasks"), "the body is the list itself. Send it without an object around it")
         if is_agent or "template" in entry:
-            for field in entry.keys() - _OF_THE_AGENT:
-                fix = 'Send only "template", "parameters" and "after". GET /v1/templates lists the templates'
+            for field in sorted(entry.keys() - _OF_THE_AGENT, key=lambda field: field not in (*KINDS, "pickle")):
+                fix = 'Send only "template", "after", and "parameters" with the values that GET /v1/templates names'
                 if is_agent:
                     raise Problem(403, joined(path, field), "the agent's token can only fill in templates", fix)
                 raise BadField(joined(path, field), f"a template's fields are fixed. {fix}")
@@ -62,43 +72,55 @@ def expanded(given: list[Placed], folder: str) -> list[Placed]:
     return entries
 
 
-def with_ids(entries: list[Placed], first: int) -> list[Placed]:
-    """Where an entry names earlier ones of its list, it gets their ids."""
+def with_ids(entries: list[Placed], first: int, swept: Container[str]) -> list[Placed]:
+    """Where an entry names earlier ones of its list, it gets their ids. `swept` are the paths that had `for_each`."""
     named: defaultdict[str, list[int]] = defaultdict(list)
+    of_sweeps: set[str] = set()
 
     def ids_of(name: object, field: str) -> list[Any]:
         if not isinstance(name, str):
             return [name]
         if name not in named:
-            hint = suggest(name, named, "names earlier in the list")
-            raise BadField(field, f"no earlier task of this request is named {name!r:.80}. {hint} Or give an id")
+            hint = suggest(name, named, "names") if named else "Give an earlier one that name."
+            fix = "Give an id without quotes" if name.isdecimal() else f"{hint} Or give an id"
+            raise BadField(field, f"no earlier task of this request has the name {name!r:.80}. {fix}")
         return named[name]
 
-    def result_of(name: object) -> object:
-        results = [{RESULT_OF: task} for task in ids_of(name, joined(path, "args"))]
-        return results[0] if len(results) == 1 else results
+    def linked(kind: str, name: object) -> object:
+        links = [{kind: task} for task in ids_of(name, joined(path, "args"))]
+        return links[0] if len(links) == 1 and not (isinstance(name, str) and name in of_sweeps) else links
 
     resolved = []
     for task, (path, entry) in enumerate(entries, first):
-        entry = entry | {field: with_results(entry[field], result_of) for field in ("args", "kwargs") if field in entry}
+        entry = entry | {field: with_links(entry[field], linked) for field in ("args", "kwargs") if field in entry}
         if (after := entry.pop("after", None)) is not None:
             after = after if isinstance(after, list) else [after]
             entry["after"] = [one for name in after for one in ids_of(name, joined(path, "after"))]
+            _refuse_links_of_files(path, entry, after)
         if isinstance(name := entry.get("name", entry.get("template")), str):
             named[name].append(task)
+            of_sweeps.update([name] * (path in swept))
         resolved.append((path, entry))
     return resolved
 
 
-def with_results(value: Any, result_of: Callable[[object], object]) -> Any:
-    """Replaces each `{"result_of": ...}`."""
+def with_links(value: Any, linked: Callable[[str, object], object]) -> Any:
+    """Replaces each `{"result_of": ...}` and `{"sandbox_of": ...}`."""
     if isinstance(value, list):
-        return [with_results(item, result_of) for item in value]
+        return [with_links(item, linked) for item in value]
     if not isinstance(value, dict):
         return value
-    if len(value) == 1 and RESULT_OF in value:
-        return result_of(value[RESULT_OF])
-    return {key: with_results(item, result_of) for key, item in value.items()}
+    if len(value) == 1 and (kind := next(iter(value))) in (RESULT_OF, SANDBOX_OF):
+        return linked(kind, value[kind])
+    return {key: with_links(item, linked) for key, item in value.items()}
+
+
+def _refuse_links_of_files(path: str, entry: Entry, after: list[object]) -> None:
+    for field in ("command", "shell", "args"):
+        for found in _OF_A_LINK_IN_A_FILE.finditer(str(entry.get(field))):
+            if found[1] in after:
+                fix = f'Put {{"{SANDBOX_OF}": "{found[1]}"}} or {{"{RESULT_OF}": "{found[1]}"}} in args'
+                raise BadField(joined(path, field), f"only a workflow file fills in {found[0]}. {fix}")
 
 
 def _spelled(text: str) -> object:

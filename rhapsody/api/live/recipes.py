@@ -5,11 +5,11 @@ import shlex
 from base64 import b64decode
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import json
 
-from rhapsody.api.live.entries import AS_TYPED, Entry
+from rhapsody.api.live.entries import AS_TYPED, RESULT_OF, SANDBOX_OF, Entry
 from rhapsody.api.live.modules import Modules
 from rhapsody.client.argv import as_argument
 from rhapsody.client.by_name import ByName
@@ -30,7 +30,13 @@ OWN_FIELDS = ("args", "kwargs", "for_each", "template", "parameters", "pickle")
 Given = tuple[Task, list[Any], dict[str, Any]]
 
 _VARYING = frozenset({"args", "kwargs", "after", "for_each", "parameters", "pickle"})
-_OF_FILES = {"map": "POST each input to /v1/services/NAME/call", "after_each": "Give each task its own after"}
+_MISPLACED = {
+    "map": "only a workflow file takes this. POST each input to /v1/services/NAME/call",
+    "after_each": "only a workflow file takes this. Give each task its own after",
+    "idempotency_key": "it is no field of a task. Send it as the header Idempotency-Key",
+    "cwd": "unknown field. Did you mean 'workdir'?",
+    "nodes": "unknown field. Give ranks, and ranks_per_node",
+}
 _MOST_KEPT = 4096
 
 
@@ -38,64 +44,69 @@ class NeedsAThread(Exception):
     """The entry is of a new kind, and checking it may import a module."""
 
 
-class _Recipe(NamedTuple):
-    module: str
-    fill: Callable[[Entry], Given]
-
-
 class Recipes:
-    def __init__(self, templates: dict[str, TaskTemplate]) -> None:
-        self._templates = templates
-        self._known: dict[bytes, _Recipe] = {}
-        self._modules = Modules()
-        self._current: set[str] = set()
+    def __init__(self, templates: dict[str, TaskTemplate], modules: Modules) -> None:
+        self.templates = templates
+        self._known: dict[bytes, Callable[[Entry], Given]] = {}
+        self._modules, self._changes, self._is_checked = modules, modules.changes, False
+        self._outdated: set[str] = set()
 
     def begin_request(self) -> None:
-        self._current = set()
+        self._is_checked = False
 
     def given(self, entry: Entry, folder: str, may_wait: bool) -> Given:
+        if not self._is_checked:
+            self._forget_what_has_changed()
         if "template" in entry:
-            return self._of_template(entry)
-        if (parameters := entry.get("parameters")) is None:
-            fields = {field: value for field, value in entry.items() if field not in _VARYING}
+            return self._of_template(entry, may_wait)
+        if entry.get("parameters") is None:
+            names, fields = None, {field: value for field, value in entry.items() if field not in _VARYING}
         else:
-            fields = {
-                field: value for field, value in entry.items() if field not in ("after", "for_each", "parameters")
-            }
-        names = None if parameters is None else tuple(_parameters(entry))
-        recipe = self._known.get(key := json.encode((fields, names, folder, "pickle" in entry)))
-        if recipe and recipe.module not in self._current:
-            if self._modules.has_changed(recipe.module):
-                recipe = None
-            else:
-                self._current.add(recipe.module)
-        if recipe is None:
+            names = tuple(_parameters(entry))
+            fields = {field: value for field, value in entry.items() if field not in _VARYING - {"args", "kwargs"}}
+        if not (fill := self._known.get(key := json.encode((fields, names, folder, "pickle" in entry)))):
             if not may_wait:
                 raise NeedsAThread
-            recipe = self._known[key] = self._recipe(fields, names, folder, "pickle" in entry)
-        return recipe.fill(entry)
+            fill = self._known[key] = self._recipe(fields, names, folder, "pickle" in entry)
+        return fill(entry)
 
-    def _of_template(self, entry: Entry) -> Given:
-        if not isinstance(name := entry["template"], str) or name not in self._templates:
-            hint = suggest(str(name), self._templates, "templates")
+    def _forget_what_has_changed(self) -> None:
+        self._modules.drop_changed()
+        if self._changes != self._modules.changes:
+            self._changes, self._outdated = self._modules.changes, set(self.templates)
+            self._known.clear()
+        self._is_checked = True
+
+    def _of_template(self, entry: Entry, may_wait: bool) -> Given:
+        if not isinstance(name := entry["template"], str) or name not in self.templates:
+            hint = suggest(str(name), self.templates, "templates")
             raise BadField("template", f"the run has no template {name!r:.80}. {hint}")
-        call = self._templates[name].call(_parameters(entry))
+        if name in self._outdated:
+            if not may_wait:
+                raise NeedsAThread
+            self.templates[name].import_anew()
+            self._modules.note_new()
+            self._outdated.remove(name)
+        call = self.templates[name].call(_parameters(entry))
         return call.spec, call.args, call.kwargs
 
-    def _recipe(self, fields: Entry, names: tuple[str, ...] | None, folder: str, is_pickled: bool) -> _Recipe:
-        for field in fields.keys() & _OF_FILES.keys():
-            raise BadField(field, f"only a workflow file takes this. {_OF_FILES[field]}")
-        module = str(fields.get("function", "")).partition(":")[0]
-        if len(self._known) >= _MOST_KEPT or self._modules.has_changed(module):
+    def _recipe(
+        self, fields: Entry, names: tuple[str, ...] | None, folder: str, is_pickled: bool
+    ) -> Callable[[Entry], Given]:
+        for field in fields.keys() & _MISPLACED.keys():
+            raise BadField(field, _MISPLACED[field])
+        if is_pickled and names is not None:
+            raise BadField("parameters", "a pickle has no placeholders. Remove them")
+        if len(self._known) >= _MOST_KEPT:
             self._known.clear()
-        self._modules.prepare(module, folder)
+        self._modules.prepare(folder)
         if folder != os.getcwd() and isinstance(workdir := fields.get("workdir") or "", str):
             fields = fields | {"workdir": os.path.join(folder, os.path.expanduser(workdir))}
         with as_document(fields | {"function": call_pickled} if is_pickled else fields) as document:
             node = checked(Task, mapping(document, "{}"), () if is_pickled else OWN_FIELDS)
             fill = _as_it_is(node, Path(folder)) if names is None else _with_placeholders(node, names, Path(folder))
-        self._modules.note(module)
-        return _Recipe(module, fill)
+        self._modules.note_new()
+        return fill
 
 
 def _as_it_is(node: Fields, folder: Path) -> Callable[[Entry], Given]:
@@ -116,6 +127,8 @@ def _as_it_is(node: Fields, folder: Path) -> Callable[[Entry], Given]:
         args, kwargs = entry.get("args"), entry.get("kwargs") or {}
         if not isinstance(kwargs, dict) or (kwargs and not spec.function):
             raise BadField("kwargs", 'only a function takes kwargs, as in {"name": 1}. Use args')
+        if isinstance(args, dict) and args.keys() - {RESULT_OF, SANDBOX_OF}:
+            raise BadField("args", "it is no list. Give arguments by name under kwargs")
         if not isinstance(args, list):
             args = [] if args is None else _words(args) if isinstance(args, str) and not spec.function else [args]
         if spec.function is call_pickled:
@@ -126,7 +139,7 @@ def _as_it_is(node: Fields, folder: Path) -> Callable[[Entry], Given]:
             except Mistake as mistake:
                 raise BadField("kwargs" if kwargs else "args", mistake.cause) from None
             fitting.add((len(args), *kwargs))
-        return spec, args if spec.function else list(map(_argument, args)), kwargs
+        return spec, args if spec.function else [_argument(one) for arg in args for one in _spread(arg)], kwargs
 
     return fill
 
@@ -145,7 +158,9 @@ def _with_placeholders(node: Fields, names: tuple[str, ...], folder: Path) -> Ca
 
 
 def _parameters(entry: Entry) -> dict[str, Any]:
-    if not isinstance(parameters := entry.get("parameters") or {}, dict):
+    if (parameters := entry.get("parameters")) is None:
+        return {}
+    if not isinstance(parameters, dict):
         raise BadField("parameters", f'{parameters!r:.60} is no object. Give values by name, as in {{"T": 1.5}}')
     return parameters
 
@@ -156,6 +171,11 @@ def _value(name: str, value: Any) -> Text:
     if isinstance(value, list | dict) or "\0" in str(value):
         raise BadField(f"parameters.{name}", f"{value!r:.60} cannot be filled in. Give a number or a text")
     return as_text(value)
+
+
+def _spread(value: Any) -> list[Any]:
+    """A sweep's name stands for a word for each of its tasks."""
+    return value if isinstance(value, list) and value and all(isinstance(one, dict) for one in value) else [value]
 
 
 def _argument(value: Any) -> Any:

@@ -3,9 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable
+from collections.abc import Set as AbstractSet
 
 from rhapsody.api.live.admission import Admission
+from rhapsody.api.live.leftovers import Leftovers
 from rhapsody.api.live.link import ControllerLink
+from rhapsody.api.live.modules import Modules
+from rhapsody.api.live.recipes import Recipes
 from rhapsody.api.live.steering import Steering
 from rhapsody.api.view.reader import Reader
 from rhapsody.api.view.selection import count_states
@@ -20,7 +24,7 @@ from rhapsody.submitting.templates import Templates
 from rhapsody.workflow.serving import Serving
 
 SERVICES_SECONDS = 10.0
-"""How long the tasks of an earlier run wait for the script to start the services that it had there."""
+"""How long posted tasks wait for the run to start its own services."""
 _ASKED = "a client has asked it to"
 
 Tell = Callable[[str, str], None]
@@ -28,11 +32,14 @@ Tell = Callable[[str, str], None]
 
 
 class LiveRun:
-    def __init__(self, place: Place, reader: Reader, serving: Serving, tell: Tell) -> None:
-        self.serving, self.link = serving, ControllerLink(place, reader)
-        templates = Templates(Snapshots(place.run_dir, place.node))
-        self.admission = Admission(reader, self.link, templates, serving)
-        self.steering = Steering(place, reader, self.link, templates)
+    def __init__(self, place: Place, reader: Reader, link: ControllerLink, serving: Serving, tell: Tell) -> None:
+        self.serving, self.link = serving, link
+        snapshots, core_hours = Snapshots(place.run_dir, place.node), serving.limits.core_hours
+        templates, modules = Templates(snapshots), Modules(snapshots, reader.index.run.started.time)
+        recipes = Recipes(serving.templates, modules)
+        self.leftovers = Leftovers(reader, recipes, templates, core_hours)
+        self.admission = Admission(reader, self.link, templates, recipes, core_hours)
+        self.steering = Steering(place, reader, self.link, templates, modules)
         self.store = Store(place, is_the_scripts=True)
         self.scratch = place.scratch
         self.seen_failures: set[int] = set()
@@ -41,17 +48,14 @@ class LiveRun:
 
     async def resume(self) -> None:
         """It releases the admission's lock, which was taken before any request could come."""
-        index = self._reader.index
         try:
-            if index.open_posts and len(index.runs) > 1:
-                had = {name for name, size in index.runs[-2].sizes.items() if size.most}
-                of_script = {name for name in had if ("service", name) not in index.steered}
-                await self._reader.until(lambda: of_script <= index.run.sizes.keys(), SERVICES_SECONDS)
+            awaited, run = self._own_services(), self._reader.index.run
+            await self._reader.until(lambda: awaited <= run.sizes.keys(), SERVICES_SECONDS)
             for trouble in await self.steering.resume():
                 self._tell("say", trouble)
-            if left := sum(not is_submitted for is_submitted in index.open_posts.values()):
+            if left := len(self.leftovers.unfinished):
                 self._tell("say", f"going on with {count(left, 'posted task')}")
-            await self.admission.resume()
+            await self.leftovers.take_up(self.link)
         finally:
             self.admission.lock.release()
 
@@ -65,6 +69,7 @@ class LiveRun:
     async def watch_for_idleness(self) -> None:
         """Reading does not count as work, or a forgotten dashboard would hold the allocation."""
         self.last_busy, idle, run = time.monotonic(), self.serving.limits.idle, self._reader.index.run
+        self._tell("idle", str(idle))
         answered = 0
         while True:
             await asyncio.sleep(min(idle / 4, 1.0))
@@ -91,7 +96,15 @@ class LiveRun:
                     self.admission.is_closed = True
                     break
         unseen = [task for task in index.failed_posts if task not in self.seen_failures]
-        more = f", nor of {len(unseen) - 1:,} more" if len(unseen) > 1 else ""
+        more = f", nor {len(unseen) - 1:,} more" if len(unseen) > 1 else ""
         self._tell(
-            "drained", f"{view(self._reader, unseen[0])[0].why}\nNo client has read of that{more}." if unseen else ""
+            "drained",
+            f"{view(self._reader, unseen[0])[0].why}\nNo client has seen this failure{more}." if unseen else "",
         )
+
+    def _own_services(self) -> AbstractSet[str]:
+        """A script is taken to start those that it had when posted tasks last ran."""
+        if self.serving.services is not None:
+            return self.serving.services
+        last = next((run for run in reversed(self._reader.index.runs[:-1]) if run.has_posts), None)
+        return {name for name in last.sizes if ("service", name) not in last.steered} if last else set()

@@ -32,11 +32,13 @@ from rhapsody.workflow.fields import checked
 
 
 class Steering:
-    def __init__(self, place: Place, reader: Reader, link: ControllerLink, templates: Templates) -> None:
+    def __init__(
+        self, place: Place, reader: Reader, link: ControllerLink, templates: Templates, modules: Modules
+    ) -> None:
         self.caller = Caller(place)
         self.caller.is_the_scripts = True  # its calls are no task's, so they keep none from replaying
         self._reader, self._link, self._templates = reader, link, templates
-        self._folder, self._modules = str(Path.cwd()), Modules()
+        self._folder, self._modules = str(Path.cwd()), modules
 
     def handle(self, name: str) -> ServiceHandle:
         return ServiceHandle(self.caller, (name, 0))
@@ -79,8 +81,8 @@ class Steering:
 
     async def resume(self) -> list[str]:
         """Gives a sentence about each that cannot be set up."""
-        troubles = []
-        for steered in list(self._reader.index.steered.values()):
+        troubles, index = [], self._reader.index
+        for steered in [one for key, one in index.steered.items() if key not in index.run.steered]:
             try:
                 if steered.kind == "policy":
                     await self.set_policies(json.decode(steered.fields))
@@ -91,8 +93,9 @@ class Steering:
         return troubles
 
     def _start(self, fields: dict[str, Any], folder: str) -> Service:
-        self._modules.prepare(str(fields.get("model", "")).partition(":")[0], folder)
+        self._modules.prepare(folder)
         spec = _unpickled(fields) if "pickle" in fields else _checked(fields, Path(folder))
+        self._modules.note_new()
         try:
             start_service(spec, self._templates, self.caller, folder)
         except RhapsodyError as error:

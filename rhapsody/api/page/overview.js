@@ -26,13 +26,18 @@ function showTiles(status, timeline) {
   const { tasks, total, free } = status, all = sum(Object.values(tasks));
   const others = STATES.filter((state) => tasks[state] && state !== "done").map((state) => `${whole(tasks[state])}\u00a0${state}`);
   const offered = coreSeconds(timeline.shares), nodes = `on ${counted(total.nodes, "node")}`;
+  const atWork = coreSeconds(timeline.shares, "work"), stopped = coreSeconds(timeline.shares.filter((one) => one.cause === "stopped"));
+  const stoppedShare = stopped > offered / 50 ? `; ${percent(stopped / offered)} was stopped early` : "";
+  const otherRuns = timeline.runs.filter((one) => one.run !== timeline.run), inAll = offered + sum(otherRuns.map((one) => one.core_seconds));
   const source = status.watts_are_estimated ? "estimated" : "measured";
   const budget = status.budget_watts === null ? source : `${source}; budget ${watts(status.budget_watts)}`;
   const tiles = [
     ["Tasks done", `${whole(tasks.done)} of ${whole(all)}`, others.join(", ")],
     free ? ["Cores in use", `${whole(total.cores - free.cores)} of ${whole(total.cores)}`, nodes] : ["Cores", whole(total.cores), nodes],
     total.gpus && (free?.gpus == null ? ["GPUs", whole(total.gpus), ""] : ["GPUs in use", `${short(total.gpus - free.gpus)} of ${total.gpus}`, ""]),
-    offered && ["Core time at work", percent(coreSeconds(timeline.shares, "work") / offered), `of ${coreTime(offered, offered)}`],
+    offered && ["Core time at work", percent(atWork / offered), `of ${coreTime(offered, offered)}${stoppedShare}`],
+    otherRuns.length && inAll && [`At work in all ${timeline.runs.length} jobs`,
+      percent((atWork + sum(otherRuns.map((one) => one.at_work))) / inAll), `of ${coreTime(inAll, inAll)}`],
     status.watts !== null ? ["Power", watts(status.watts), budget]
       : status.joules && ["Mean power", watts(status.joules / status.elapsed), budget],
     status.time_left === null ? [free ? "Running for" : "Ran for", duration(status.elapsed), ""]
@@ -75,9 +80,9 @@ function showCharts(status, timeline) {
   const services = timeline.run === status.run ? status.services : {};
   for (const [name, series] of Object.entries(timeline.services)) {
     const now = Object.hasOwn(services, name) && services[name];
-    const replicas = !now ? "" : now.wanted ? `${now.ready} of ${counted(now.wanted, "replica")} ready` : `It is ${now.state}.`;
+    const replicas = !now ? "" : now.wanted ? `${now.ready} of ${counted(now.wanted, "replica")} ready` : now.cause ? `It ${now.cause.split("\n")[0].slice(0, 200)}` : `It is ${now.state}.`;
     const answered = now?.answered ? `${counted(now.answered, "call")}, ${duration(now.mean_seconds)} on average` : "";
-    charts.push([`Service ${name}: calls in its queue`, replicas, { values: series.queued, format: short }]);
+    charts.push([`Service ${name}: calls in its queue`, replicas, { values: series.queued, top: 2 * Math.ceil(roundUp(Math.max(...series.queued)) / 2), format: short }]);
     charts.push([`Service ${name}: time to answer`, answered, { values: series.seconds, format: duration }]);
   }
   const holder = byId("charts");

@@ -31,7 +31,7 @@ class TaskList {
     this.shown = key;
     const first = (this.pages.length - 1) * PAGE_SIZE;
     const range = page.tasks.length ? `${whole(first + 1)} to ${whole(first + page.tasks.length)} of ${whole(page.total)}` : "No task matches";
-    setText("task-count", `${range}${this.source.remark ?? ""}. Pick one for its log.`);
+    setText("task-count", `${range}${this.source.remark ?? ""}.${page.tasks.length ? " Pick one for its log." : ""}`);
     byId("newer").disabled = this.pages.length === 1;
     byId("older").disabled = page.next === null;
     if (this.open !== null && this.isChanging) this.showTask(this.open);

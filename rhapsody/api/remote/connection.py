@@ -37,6 +37,8 @@ def connect(run_dir_or_url: str | os.PathLike[str], token: str | None = None, *,
             raise SpecError("a URL needs a token. They are in api.json in the run directory")
         return Connection(AtUrl(run_dir_or_url, token.strip()), 0)
     run_dir = Path(os.path.expanduser(run_dir_or_url)).absolute()
+    if run_dir.is_file():
+        raise SpecError(f"{run_dir} is a file. Give the run directory, or a URL that starts with http://")
     if not (found := access.await_live_run(run_dir, wait)):
         fix = "Start `rhapsody serve` or Session(serve=True) on it, or give wait=SECONDS for a job that is queued"
         raise RhapsodyError(f"no run of yours serves {run_dir}{f' after {wait:g} s' * bool(wait)}. {fix}")
@@ -53,19 +55,22 @@ class Connection:
         self.store = RemoteStore(reach)
         self._reach, self._patience = reach, patience
         status = self.status()
+        reach.headers["Rhapsody-Epoch"] = status["epoch"]
         self._python, self._shares_files = status["python"], os.path.isdir(status["run_dir"])
         self._follower = Follower(reach, status["cursor"], patience)
         self._snapshots = Snapshots("", "")
         self._callers = ThreadPoolExecutor(MOST_OPEN_CALLS, "rhapsody call")
 
     def submit(self, task: "Task | Callable[..., Any] | str", /, *args: Any, **kwargs: Any) -> PostedFuture:
-        """As a session's. A text names a template, and the keywords are its parameters."""
+        """As a session's. A text names a template, and the keywords are its parameters and `after`."""
         if not isinstance(task, str):
             entry = self._entry(*unwrap(task, args, kwargs))
         elif args:
             raise SpecError(f"the template {task!r:.80} takes its parameters as keywords")
         else:
-            entry = {"template": task, "parameters": kwargs}
+            after = kwargs.pop("after", ())
+            after = list(map(_id_of, [after] if isinstance(after, Future) else after))
+            entry = {"template": task, "parameters": kwargs} | ({"after": after} if after else {})
         with self._follower.expecting():
             return self._follower.add(self._post("/v1/tasks", entry, {"Idempotency-Key": os.urandom(16).hex()}))
 

@@ -34,6 +34,8 @@ class Reach:
     def __init__(self) -> None:
         self.is_served = True
         """Whether a live run has given the latest reply."""
+        self.headers: dict[str, str] = {}
+        """For every request."""
         self._network = httpx.HTTPTransport(limits=httpx.Limits(max_connections=None))
 
     def request(
@@ -49,14 +51,14 @@ class Reach:
         content = body if isinstance(body, bytes | None) else json.encode(body)
         given = {name: value for name, value in query.items() if value is not None}
         timeout = httpx.Timeout(_ANSWER_SECONDS + given.get("wait", 0), connect=_CONNECT_SECONDS).as_dict()
-        deadline = None
+        deadline, waits_until = None, time.monotonic() + given.get("wait", 0)
         while True:
             transport, url, token = self._way()
             request = httpx.Request(
                 method,
                 url + path,
                 params=given or None,
-                headers={"Authorization": f"Bearer {token}", **(headers or {})},
+                headers={"Authorization": f"Bearer {token}", **self.headers, **(headers or {})},
                 content=content,
                 extensions={"timeout": timeout},
             )
@@ -73,6 +75,8 @@ class Reach:
                 if time.monotonic() > deadline or not (may_repeat or isinstance(error, _NOT_SENT)):
                     raise Unreachable(f"the run at {url} does not answer: {error or type(error).__name__}") from None
             time.sleep(_RETRY_SECONDS)
+            if "wait" in given:
+                given["wait"] = round(max(waits_until - time.monotonic(), 0.0), 3)
 
     def close(self) -> None:
         self._network.close()

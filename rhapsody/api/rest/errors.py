@@ -1,7 +1,7 @@
 """One form for every error."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from difflib import get_close_matches
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -11,12 +11,13 @@ from rhapsody.api.problems import ErrorReply, Problem, invalid
 from rhapsody.api.rest.exchange import reply
 from rhapsody.client import failures
 from rhapsody.workflow.data import BadField
+from rhapsody.workflow.mistakes import closest
 
 
 def refusal(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     status = problem.explanation.code
     usual = {"WWW-Authenticate": "Bearer"} if status == 401 else {"Retry-After": "5"} if status in (429, 503) else {}
-    if status in (401, 408, 413):  # its body is not read
+    if status in (401, 408, 413, 500):  # its body is not read, or uvicorn hangs up
         usual["Connection"] = "close"
     return reply(ErrorReply(problem.explanation), status, usual | dict(headers or {}))
 
@@ -31,7 +32,12 @@ async def as_reply(request: Request, error: Exception) -> Response:
             first = error.errors()[0]
             field = next(part for part in reversed(first["loc"]) if isinstance(part, str))
             return refusal(
-                Problem(422, field, f"it is {first.get('input')!r:.80}", first["msg"].replace("Input", "It"))
+                Problem(
+                    422,
+                    field,
+                    f"it is {first.get('input')!r:.80}",
+                    first["msg"].replace("Input", "It").partition(", unable")[0],
+                )
             )
         case HTTPException(status_code=405):
             allowed = ", ".join(_methods_of(request))
@@ -39,10 +45,7 @@ async def as_reply(request: Request, error: Exception) -> Response:
                 Problem(405, "method", f"this path takes no {request.method}", f"Use {allowed}"), {"Allow": allowed}
             )
         case HTTPException():
-            paths = [getattr(route, "path", "") for route in request.app.routes]
-            close = get_close_matches(request.url.path[:200], paths, 1)
-            fix = f"Did you mean {close[0]}?" if close else "See /openapi.json"
-            return refusal(Problem(error.status_code, "path", "there is no such route", fix))
+            return refusal(Problem(error.status_code, "path", "there is no such route", _routes_near(request)))
     fix = "See rhapsody.log in the run directory, and try again"
     return refusal(Problem(500, "server", f"it has failed with {failures.summary(error)}", fix))
 
@@ -50,3 +53,16 @@ async def as_reply(request: Request, error: Exception) -> Response:
 def _methods_of(request: Request) -> list[str]:
     routes = (route for route in request.app.routes if route.path_regex.match(request.scope["path"]))
     return sorted({method for route in routes for method in route.methods})
+
+
+def _routes_near(request: Request) -> str:
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for route in request.app.routes:
+        if route.include_in_schema:
+            groups[_group_of(route.path)] += (f"{method} {route.path_format}" for method in route.methods)
+    close = closest(_group_of(request.scope["path"]), groups)
+    return f"Use {', '.join(groups[close])}" if close else "See /openapi.json"
+
+
+def _group_of(path: str) -> str:
+    return path.removeprefix("/v1").strip("/").partition("/")[0]

@@ -73,7 +73,7 @@ def parsed(raw: bytes) -> Any:
     except RecursionError:
         raise Problem(400, "body", *_TOO_DEEP) from None
     except ValueError as error:
-        fix = 'Send JSON in UTF-8, with double quotes, as in {"command": "echo hello"}'
+        fix = "Send JSON in UTF-8, with double quotes around each name and text"
         raise Problem(400, "body", str(error) if raw else "it is empty", fix) from None
     if raw.count(b"[") + raw.count(b"{") > MOST_DEPTH and _is_too_deep(value):
         raise Problem(400, "body", *_TOO_DEEP)

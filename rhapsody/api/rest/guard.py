@@ -31,13 +31,16 @@ class Guard:
         await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> Context:
-        header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        scheme, _, given = header.partition(b" ")
+        headers = dict(scope["headers"])
+        scheme, _, given = (header := headers.get(b"authorization", b"")).partition(b" ")
         context = next((context for token, context in self._contexts if compare_digest(token, given.strip())), None)
         if context is None or scheme.lower() != b"bearer":
             cause = "this is not one of this job's tokens" if header else "it is missing"
             fix = "Send 'Authorization: Bearer TOKEN', with a token from api.json in the run directory"
             raise Problem(401, "Authorization", cause, fix)
+        if (epoch := headers.get(b"rhapsody-epoch")) and epoch != context.reader.index.epoch.encode():
+            cause = "the directory was started afresh, so its ids now mean other tasks"
+            raise Problem(412, "Rhapsody-Epoch", cause, "Connect again")
         method, path = scope["method"], scope["path"]
         if method == "GET":
             return context

@@ -8,9 +8,10 @@ from rhapsody import plugins
 from rhapsody.api.problems import Problem, run_has_ended
 from rhapsody.api.rest.exchange import Context, context_of, parsed, raw_body, reply
 from rhapsody.api.rest.schema import described
+from rhapsody.api.rest.strict import StrictRoute
 from rhapsody.api.view import status
 
-router = APIRouter(prefix="/v1")
+router = APIRouter(prefix="/v1", route_class=StrictRoute)
 
 
 @router.get("/status", **described(dict[str, Any]))
@@ -21,6 +22,8 @@ async def get_status(request: Request) -> Response:
     live = context.live
     found["agent"] = live and live.admission.agent_account()
     found["takes_work"] = bool(live and not live.admission.is_closed)
+    if live and live.admission.is_closed and found["state"] == "running":
+        found["state"] = "draining"
     return reply(found)
 
 

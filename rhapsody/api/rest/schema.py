@@ -16,7 +16,7 @@ Schema = dict[str, Any]
 _COMPONENTS = "#/components/schemas/"
 _ID_OR_NAME = {"type": ["integer", "string"]}
 _OF_A_POSTED_TASK = {
-    "args": {"description": 'Arguments. {"result_of": ID} among them is the result of that posted task.'},
+    "args": {"description": 'Arguments. {"result_of": ID} is a posted task\'s result, {"sandbox_of": ID} its folder.'},
     "after": {
         "description": "Posted tasks that must succeed first: ids, or names of earlier tasks in the list.",
         "anyOf": [_ID_OR_NAME, {"type": "array", "items": _ID_OR_NAME}],

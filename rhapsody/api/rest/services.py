@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from rhapsody.api.rest.exchange import (
     reply,
 )
 from rhapsody.api.rest.schema import described
+from rhapsody.api.rest.strict import StrictRoute
 from rhapsody.api.view import status
 from rhapsody.api.view.results import to_json
 from rhapsody.client import failures, pickling
@@ -33,7 +35,7 @@ from rhapsody.specs.units import format_size
 from rhapsody.wire import addresses
 from rhapsody.workflow.mistakes import suggest
 
-router = APIRouter(prefix="/v1/services")
+router = APIRouter(prefix="/v1/services", route_class=StrictRoute)
 
 Described = dict[str, Any]
 
@@ -45,23 +47,19 @@ async def list_services(request: Request) -> Response:
 
 
 @router.post("", **described(Described, status=201, body="service"))
-async def start(request: Request) -> Response:
-    """Starts a service and replies at once. Later runs on this directory start it again, until it is stopped."""
+async def start(request: Request, wait: Wait = 0) -> Response:
+    """Starts a service. Later runs on this directory start it again, until it is stopped."""
     context, fields = context_of(request), parsed(await raw_body(request))
     async with (live := context.steer()).admission.lock:
         live.admission.check_open()
         is_new = await live.steering.start(fields)
-    return reply(await _one(context, str(fields["name"])), 201 if is_new else 200)
+    return reply(await _started(context, str(fields["name"]), wait), 201 if is_new else 200)
 
 
 @router.get("/{name}", **described(Described))
 async def get_service(request: Request, name: str, wait: Wait = 0) -> Response:
     """With `wait`, the reply comes as soon as the service is no longer starting."""
-    context = context_of(request)
-    deadline = asyncio.get_running_loop().time() + min(wait, MOST_WAIT_SECONDS)
-    while (found := await _one(context, name))["state"] == "starting" and asyncio.get_running_loop().time() < deadline:
-        await asyncio.sleep(0.1)
-    return reply(found)
+    return reply(await _started(context_of(request), name, wait))
 
 
 @router.post("/{name}/scale", **described(Described, body="scale"))
@@ -152,6 +150,13 @@ async def _one(context: Context, name: str) -> Described:
     if name not in (known := await _all(context)):
         raise Problem(404, "name", f"there is no service {name!r:.80}", suggest(name, known, "services"))
     return known[name]
+
+
+async def _started(context: Context, name: str, wait: float) -> Described:
+    deadline = time.monotonic() + min(wait, MOST_WAIT_SECONDS)
+    while (found := await _one(context, name))["state"] == "starting" and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+    return found
 
 
 async def _running(context: Context, name: str) -> LiveRun:

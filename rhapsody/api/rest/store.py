@@ -10,6 +10,7 @@ from rhapsody.api.media import KINDS, MEDIA_TYPES
 from rhapsody.api.problems import Problem
 from rhapsody.api.rest.exchange import MOST_BODY_BYTES, MOST_WAIT_SECONDS, Wait, context_of, parsed, raw_body
 from rhapsody.api.rest.schema import described
+from rhapsody.api.rest.strict import StrictRoute
 from rhapsody.api.view.results import to_json
 from rhapsody.api.view.secrecy import hidden
 from rhapsody.client import failures
@@ -22,7 +23,7 @@ from rhapsody.wire import npy
 
 _LOOK_SECONDS = 0.05
 
-router = APIRouter(prefix="/v1/store")
+router = APIRouter(prefix="/v1/store", route_class=StrictRoute)
 
 
 @router.put("/{key:path}", **described(None, status=204, body="any"))

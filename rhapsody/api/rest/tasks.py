@@ -11,11 +11,12 @@ from rhapsody.api.live import admission
 from rhapsody.api.problems import Problem
 from rhapsody.api.rest.exchange import MOST_WAIT_SECONDS, Context, Wait, context_of, parsed, raw_body, reply
 from rhapsody.api.rest.schema import described
+from rhapsody.api.rest.strict import StrictRoute
 from rhapsody.api.view import output, results
-from rhapsody.api.view.secrecy import hidden
 from rhapsody.api.view.selection import Filter, count_unfinished, select
 from rhapsody.api.view.table import ABSENT, DONE
 from rhapsody.api.view.tasks import Receipt, TaskView, add_details, add_request, add_traceback, receipt, sentence, view
+from rhapsody.journal import withdrawals
 from rhapsody.messages.control import Cancel, Why
 from rhapsody.messages.records import STATES, Stream
 from rhapsody.messages.tasks import Outcome
@@ -30,7 +31,7 @@ Offset = Annotated[int | None, Query(description="In bytes. A negative one count
 Length = Annotated[int, Query(ge=1, description=f"In bytes, cut to {MOST_READ_BYTES}.")]
 Results = Literal["none", "json", "pickle"]
 
-router = APIRouter(prefix="/v1/tasks")
+router = APIRouter(prefix="/v1/tasks", route_class=StrictRoute)
 
 
 class Page(Struct):
@@ -59,7 +60,7 @@ async def submit(request: Request, wait: Wait = 0) -> Response:
     context, raw = context_of(request), await raw_body(request)
     if len(key := request.headers.get("idempotency-key", "")) > _MOST_KEY_CHARACTERS:
         raise Problem(422, "Idempotency-Key", "it is too long", f"Use at most {_MOST_KEY_CHARACTERS} characters")
-    asked, reader = admission.Request(body := parsed(raw), raw, key, context.role == "agent"), context.reader
+    asked, reader = admission.Request(body := parsed(raw), key, context.role == "agent"), context.reader
     if context.live is None and (known := admission.repeated(reader, asked)):
         tasks, is_new = known, False
     else:
@@ -78,7 +79,7 @@ async def list_tasks(
     request: Request,
     state: Annotated[list[str] | None, Query(description=f"Any of {', '.join(STATES)}, with commas.")] = None,
     name: str | None = None,
-    ids: Annotated[str | None, Query(description="With commas.")] = None,
+    ids: Annotated[list[str] | None, Query(description="With commas.")] = None,
     posted: Annotated[bool, Query(description="Only the tasks that came through the API.")] = False,
     after: Annotated[int | None, Query(ge=0, lt=2**62, description="The `next` of the page before.")] = None,
     order: Literal["asc", "desc"] = "asc",
@@ -89,7 +90,7 @@ async def list_tasks(
 ) -> Response:
     """A page of tasks, by id. `wait` waits for those that match, in whatever state, to end."""
     reader = (context := context_of(request)).reader
-    wanted = Filter(_states(state or ()), name, None if ids is None else _ids(ids), posted)
+    wanted = Filter(_states(state or ()), name, None if ids is None else _ids(",".join(ids)), posted)
 
     def have_ended() -> bool:
         unfinished, total = count_unfinished(reader.index, wanted)
@@ -128,6 +129,11 @@ async def cancel(
     if index.state_of(task) < DONE:
         if context.role == "agent" and task not in index.claims:
             raise Problem(403, "id", f"task {task} is not the agent's", "Cancel it with the full token")
+        if not context.reader.is_live:
+            withdrawals.withdraw(context.reader.run_dir, index.run.started.time, [task])
+            shown = await _in_full(context, task)
+            shown.why = sentence(shown, withdrawals.PROMISE)
+            return reply(shown)
         live = context.steer()
         if index.open_posts.get(task) is False:
             async with live.admission.lock:  # it is about to be taken up again
@@ -142,13 +148,13 @@ async def logs(
     request: Request,
     task: TaskId,
     stream: Stream | None = None,
-    attempt: Annotated[int | None, Query(ge=1)] = None,
+    attempt: Annotated[int | None, Query(ge=1, description="Of the last job that ran it.")] = None,
     offset: Offset = None,
     limit: Length = 16 << 10,
 ) -> Response:
     """What a task has printed so far. By default that is the end of both streams of all attempts."""
     reader = (await _having(request, task)).reader
-    prints, limit = output.prints_of(reader, task), min(limit, MOST_READ_BYTES)
+    prints, limit = output.prints_of(reader, task, in_its_last_run=bool(attempt)), min(limit, MOST_READ_BYTES)
     return reply(await asyncio.to_thread(output.read_log, reader, prints, stream, attempt, offset, limit))
 
 
@@ -203,7 +209,7 @@ async def _in_full(context: Context, task: int) -> TaskView:
         await reader.catch_up()
     shown, outcome = _seen(context, task)
     if reason and outcome is None:
-        shown.why = sentence(shown, hidden(reason))
+        shown.why = sentence(shown, reason)
     add_details(reader, shown, outcome)
     await _add_result(context, shown, outcome, "json")
     return shown

@@ -14,6 +14,7 @@ from rhapsody.api.problems import Problem
 from rhapsody.api.rest import metrics
 from rhapsody.api.rest.exchange import MOST_WAIT_SECONDS, Context, Wait, context_of, reply
 from rhapsody.api.rest.schema import described
+from rhapsody.api.rest.strict import StrictRoute
 from rhapsody.api.view import status
 from rhapsody.api.view.events import EVENTS, Event
 from rhapsody.api.view.reader import Reader
@@ -23,7 +24,7 @@ MOST_EVENTS = 10_000
 STREAM_SECONDS = 0.5
 _STREAM = "text/event-stream"
 
-router = APIRouter()
+router = APIRouter(route_class=StrictRoute)
 
 _frames: WeakKeyDictionary[Reader, tuple[float, bytes]] = WeakKeyDictionary()
 """The latest, which all listeners share."""

@@ -34,6 +34,8 @@ class Events:
         self.task, self.kind, self.what, self.time = array("q"), array("I"), array("B"), array("d")
         self.runs: list[int] = []
         """How many events came before each."""
+        self.forgotten = 0
+        """How many came before the latest run that began afresh."""
 
     def __len__(self) -> int:
         return len(self.task)
@@ -62,7 +64,7 @@ class Events:
         for number, name in enumerate(EVENTS, 1):
             wanted[POSTED + number] = not names or name in names
             wanted[number] = wanted[POSTED + number] and not only_posted
-        for start in range(after, len(self), _STRETCH):
+        for start in range(max(after, self.forgotten), len(self), _STRETCH):
             found += (start + np.flatnonzero(wanted[numbers(self.what)[start : start + _STRETCH]])[:limit]).tolist()
             if len(found) >= limit:
                 return [self._event(kinds, at) for at in found[:limit]], found[limit - 1] + 1

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rhapsody.api.view import events
 from rhapsody.api.view.events import POSTED, Events
 from rhapsody.api.view.secrecy import hidden
@@ -82,6 +84,11 @@ class Index:
         self._dependents: defaultdict[int, list[int]] = defaultdict(list)
         self._fulfilled: set[int] = set()
 
+    @property
+    def epoch(self) -> str:
+        """Ids mean other tasks once this has changed."""
+        return repr(self.runs[0].started.time) if self.runs else ""
+
     def apply(self, record: records.Record, offset: int) -> None:
         if handler := self._handlers.get(type(record)):
             handler(record, offset)
@@ -100,13 +107,12 @@ class Index:
         """The latest run is over. Its posted tasks wait for the next, and the others count as cancelled."""
         for task, (_, _, holding) in self.running.items():
             self._charge(task, "stopped", self.run.held(holding, self.run.latest))
-            table, row = self.locate(task)
-            table.state[row] = READY
         self.running.clear()
         self.run.close()
         for table in (self.own, self.children):
             state = numbers(table.state)
-            state[(state != ABSENT) & (state < DONE) & (numbers(table.posted) == 0)] = CANCELLED
+            unfinished = (state != ABSENT) & (state < DONE)
+            state[unfinished] = np.where(numbers(table.posted)[unfinished], WAITING, CANCELLED)
 
     def _on_outcome(self, outcome: Outcome, offset: int) -> None:
         task, failure = outcome.task, outcome.failure
@@ -165,6 +171,7 @@ class Index:
         first, state, kinds, submitted = table.first, table.state, table.kind, table.submitted
         posted = tasks[0] in self.open_posts
         if posted:
+            self.run.has_posts = True
             self.open_posts.update(dict.fromkeys(tasks, True))
             tasks = [task for task in tasks if not state[task]]
         for task, _, dependencies in record.tasks:
@@ -243,6 +250,7 @@ class Index:
             self.print_offsets.append(offset)
 
     def _on_steered(self, record: records.Steered, offset: int) -> None:
+        self.run.steered.add((record.kind, record.name))
         self.steered.pop((record.kind, record.name), None)
         if record.fields:
             self.steered[record.kind, record.name] = record
@@ -265,6 +273,7 @@ class Index:
         if record.fresh:
             self._forget()
             self.runs.clear()
+            self.events.forgotten = len(self.events)
         self.own.keep_posted()
         self.children = Table(FIRST_CHILD)
         self.lineages = {task: name for task, name in self.lineages.items() if self.is_posted(task)}

@@ -41,12 +41,12 @@ class Listing(Struct):
     truncated: bool
 
 
-def prints_of(reader: Reader, task: int) -> list[int]:
-    """The offsets of its records."""
+def prints_of(reader: Reader, task: int, in_its_last_run: bool = False) -> list[int]:
+    """The offsets of its records. Each run counts attempts from 1."""
     index, offsets = reader.index, []
     table, row = index.locate(task)
-    entry = table.printed[row]
-    while entry:
+    entry, since = table.printed[row], table.submitted[row] * in_its_last_run
+    while index.print_offsets[entry] > since:
         offsets.append(index.print_offsets[entry])
         entry = index.earlier_prints[entry]
     return offsets[::-1]

@@ -21,6 +21,8 @@ from rhapsody.specs.units import format_size
 MOST_JSON_BYTES = 1 << 20
 MOST_PICKLE_BYTES = 256 << 20
 _MOST_STREAM_BYTES = 16 << 10
+_MOST_ITEMS = MOST_JSON_BYTES // 2
+_CONTAINERS = (list, tuple, dict)
 
 
 class _NeedsAnImport(Exception):
@@ -71,7 +73,7 @@ def add_result(run_dir: Path, shown: TaskView, value: Value) -> None:
         if isinstance(value, Exited):
             _add_json(shown, _of_command(run_dir, value))
         elif (size := size_of(value)) > 4 * MOST_JSON_BYTES:
-            shown.result_omitted = _too_large(size)
+            shown.result_omitted = _too_large(format_size(size))
         else:
             _add_json(shown, pickling.load_value(value, str(run_dir)))
     except (Exception, SystemExit) as error:
@@ -101,19 +103,32 @@ def size_of(value: Blob | ByRank) -> int:
 
 def _add_json(shown: TaskView, value: object) -> None:
     shown.result = None
+    if _has_too_many_items(value):
+        shown.result_omitted = _too_large(f"more than {_MOST_ITEMS:,} items")
+        return
     try:
         text = to_json(value)
     except (TypeError, ValueError, RecursionError) as error:
         shown.result_omitted = f"{error}. Return numbers, text, lists, dicts and arrays, or read it with rh.connect"
         return
     if len(text) > MOST_JSON_BYTES:
-        shown.result_omitted = _too_large(len(text))
+        shown.result_omitted = _too_large(format_size(len(text)))
     else:
         shown.result = Raw(hidden(text))
 
 
-def _too_large(size: int) -> str:
-    cause = f"it takes {format_size(size)}, and a result in JSON may take {format_size(MOST_JSON_BYTES)}"
+def _has_too_many_items(value: Any) -> bool:
+    """A pickle holds a list once, and JSON each time that it occurs."""
+    level, items = [value], 0
+    while level := [part for part in level if isinstance(part, _CONTAINERS)]:
+        if (items := items + sum(map(len, level))) > _MOST_ITEMS:
+            return True
+        level = [item for part in level for item in (part.values() if isinstance(part, dict) else part)]
+    return False
+
+
+def _too_large(size: str) -> str:
+    cause = f"it takes {size}, and a result in JSON may take {format_size(MOST_JSON_BYTES)}"
     return f"{cause}. Write it to a file in the sandbox, or read it with rh.connect"
 
 

@@ -49,6 +49,7 @@ def status(reader: Reader, glance: Glance | None) -> dict[str, Any]:
         "cause": run.ended.cause if run.ended else "",
         "script": run.started.script,
         "run": run.number,
+        "epoch": index.epoch,
         "run_dir": str(reader.run_dir),
         "python": platform.python_version(),
         "started": run.started.time,

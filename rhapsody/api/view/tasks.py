@@ -79,7 +79,7 @@ def view(reader: Reader, task: int) -> tuple[TaskView, Outcome | None]:
         if last.usage:
             shown.joules, ranks = last.usage.joules, last.usage.ranks or ranks
     if table.submitted[row]:
-        shown.submitted = reader.read_batch(table.submitted[row]).time
+        shown.submitted = reader.read_batch(table.posted[row] or table.submitted[row]).time
         shown.cores, shown.gpus = shape.cores * ranks, shape.gpu_units * ranks / GPU_UNITS
     if outcome and (failure := outcome.failure):
         rest = hidden(failure.message)[:_MOST_MESSAGE_CHARACTERS]
@@ -93,7 +93,7 @@ def view(reader: Reader, task: int) -> tuple[TaskView, Outcome | None]:
 
 
 def sentence(shown: TaskView, rest: str) -> str:
-    return f"task {shown.id} {shown.name!r} {rest}"
+    return f"task {shown.id} {shown.name!r} {hidden(rest)[:_MOST_MESSAGE_CHARACTERS]}"
 
 
 def add_details(reader: Reader, shown: TaskView, outcome: Outcome | None) -> None:
@@ -131,6 +131,8 @@ def _unfinished(reader: Reader, shown: TaskView, state: int) -> str:
             return "has not finished, and goes on in the next run that serves this directory"
         cause = run.ended.cause if run.ended else "it was killed"
         return f"had not ended when the run did{f': {cause}' if cause else ''}"
+    if reader.index.open_posts.get(shown.id) is False:
+        return "is left from an earlier run, and waits for one that serves this directory to take it up"
     if state == RUNNING:
         return f"runs on {shown.node}"
     return "waits for tasks on which it depends" if state == WAITING else "waits for resources"

@@ -16,6 +16,7 @@ from rhapsody.messages.records import Glance
 
 MOST_COLOURS = 8
 _MOST_SERVICES = 8
+_MOST_RUNS = 1000
 
 
 def timeline(reader: Reader, run: Usage, glance: Glance | None) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def timeline(reader: Reader, run: Usage, glance: Glance | None) -> dict[str, Any
     progress = glance.progress if glance and is_live else run.progress
     return {
         "run": run.number,
-        "runs": [{"run": one.number, "started": one.started.time} for one in reader.index.runs],
+        "runs": list(map(_in_short, reader.index.runs[-_MOST_RUNS:])),
         "state": state_of(run, is_live),
         "started": run.started.time,
         "seconds": seconds,
@@ -79,6 +80,17 @@ def timeline(reader: Reader, run: Usage, glance: Glance | None) -> dict[str, Any
             for name in sorted(run.traffic, key=lambda name: -run.answered[name])[:_MOST_SERVICES]
         },
         "shares": shares(run, progress, [*running, *run.replicas.values()]) if progress else [],
+    }
+
+
+def _in_short(run: Usage) -> dict[str, Any]:
+    """The core-seconds are final only once it has ended."""
+    parts = shares(run, run.progress, ()) if run.progress else []
+    return {
+        "run": run.number,
+        "started": run.started.time,
+        "core_seconds": sum(part.core_seconds for part in parts),
+        "at_work": sum(part.core_seconds for part in parts if part.kind == "work"),
     }
 
 

@@ -35,6 +35,9 @@ class Usage:
         self.number, self.started, self.latest = number, started, started.time
         self.progress: records.Progress | None = None
         self.ended: records.RunEnded | None = None
+        self.has_posts = False
+        self.steered: set[tuple[str, str]] = set()
+        """The services and policies that clients have set up in it."""
         self.lost: dict[str, str] = {}
         self.sizes: dict[str, records.ServiceSized] = {}
         self.traffic: dict[str, records.Traffic] = {}
