@@ -53,6 +53,6 @@ def test_the_official_mcp_client_with_a_job_that_it_cannot_connect_to(folder):
     seen = json.loads((folder / "seen.json").read_text())
     assert seen["url"].startswith("http://127.0.0.1:") and 3000 < seen["first"]["time_left"] < 3600
     assert (seen["first"]["run"], seen["second"]["run"]) == (1, 2)
-    assert (seen["between"]["tasks"]["done"], seen["between"]["tasks"]["waiting"]) == (1, 1)
+    assert (seen["between"]["tasks"]["done"], seen["between"]["tasks"]["waiting"]) == (1, 2)
     assert [task["id"] for task in seen["again"]["tasks"]] == [seen["task"]["id"]]
     assert seen["last"]["result"]["stdout"] == "256\n" and exit_codes(folder, "mcp") == ["75", "0"]
