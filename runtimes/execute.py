@@ -139,6 +139,8 @@ class Executor:
         try:
             if code:
                 self._restorer.extend_path(code)
+                if code.follows_edits:
+                    self._restorer.follow_edits()
             # The results first: they can hold older copies of the classes that the snapshots restore.
             results = [pickling.load_value(result, place.run_dir) for result in attempt.results]
             function = self._restorer.restore(code) if code else None

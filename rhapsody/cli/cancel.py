@@ -5,7 +5,7 @@ from pathlib import Path
 from rhapsody.cli.asking import ask, read_endings
 from rhapsody.cli.tasks import MOST_LISTED, find, sentence, tally
 from rhapsody.errors import RhapsodyError, SpecError
-from rhapsody.journal import access, withdrawals
+from rhapsody.journal import withdrawals
 from rhapsody.journal.history import UNFINISHED, History, read_history
 
 
@@ -33,8 +33,7 @@ def cancel_tasks(run_dir: Path, which: list[str], everything: bool, only_queued:
 
 
 def _withdraw(run_dir: Path, history: History, tasks: list[int]) -> None:
-    withdrawals.withdraw(run_dir, history.started.time, tasks)
-    if access.of_live_run(run_dir):
+    if not withdrawals.withdraw(run_dir, history.started.time, tasks):
         raise RhapsodyError(f"a run has just begun to serve {run_dir}, and may have taken them up. Cancel them again")
     for task in tasks[:MOST_LISTED]:
         print(sentence(history.tasks[task], history, {task: withdrawals.PROMISE}))

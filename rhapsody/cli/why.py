@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rhapsody.cli.asking import ask, read_endings
 from rhapsody.cli.tasks import MOST_LISTED, find, sentence, tally
+from rhapsody.journal import withdrawals
 from rhapsody.journal.history import UNFINISHED, read_history
 from rhapsody.messages.records import ServiceStatus
 
@@ -20,6 +21,9 @@ def show_why(run_dir: Path, which: str, seconds: float) -> None:
     if asked := [task.id for task in shown if task.state in UNFINISHED and not history.is_left_over(task)]:
         unfinished = ask(run_dir, history, "why", asked, seconds)
         history = read_endings(run_dir, history, [task for task in asked if task not in unfinished], seconds)
+    if left_over := {task.id for task in shown if history.is_left_over(task)}:
+        for withdrawn in withdrawals.read(run_dir, history.epoch).values():
+            unfinished |= dict.fromkeys(left_over.intersection(withdrawn), withdrawals.PROMISE)
     for task in shown:
         print(sentence(history.tasks[task.id], history, unfinished))
     if len(tasks) > len(shown):

@@ -3,7 +3,6 @@
 import os
 import pickle
 import sys
-import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from weakref import WeakKeyDictionary
 from rhapsody.client import import_path, pickling
 from rhapsody.client.definitions import Fingerprint, fingerprint
 from rhapsody.client.digest import Unhashable, atoms_as_bytes, hash_parts, is_users
+from rhapsody.client.edits import edits
 from rhapsody.client.module_values import digest_of_variable
 from rhapsody.client.pickling import ATOMS, Parts
 from rhapsody.journal import segments
@@ -28,7 +28,7 @@ from rhapsody.messages.values import INLINE_LIMIT, Blob
 _ABSENT = object()
 _DEFINED = (FunctionType, type)
 _RELOADS = "<reloads>"
-"""In place of a variable's name: the digest tells when the script was last seen to reload the module."""
+"""In place of a variable's name: the digest tells how often the script was seen to reload the module."""
 
 
 @dataclass(slots=True)
@@ -43,7 +43,8 @@ class Snapshot:
 class Snapshots:
     """Takes them, in the script. Without a run directory, they hold even large values themselves."""
 
-    def __init__(self, run_dir: str, node: str) -> None:
+    def __init__(self, run_dir: str, node: str, follows_edits: bool = False) -> None:
+        self._follows_edits = follows_edits
         self._run_dir = run_dir
         self._node = node
         self._latest: WeakKeyDictionary[Callable[..., Any], Snapshot] = WeakKeyDictionary()
@@ -63,7 +64,7 @@ class Snapshots:
         found = fingerprint(function)
         values = self._values(found)
         identity = hash_parts([*pickled.buffers, *(value.digest for value in values)])
-        code = Code(identity, self._blob(pickled), _import_path(), values, found.stateful)
+        code = Code(identity, self._blob(pickled), _import_path(), values, found.stateful, self._follows_edits)
         snapshot = Snapshot(code, found, sys.path.copy())
         if reusable:
             self._latest[function] = snapshot
@@ -83,15 +84,11 @@ class Snapshots:
             blob = self._blob(pickling.dump_parts(pickling.Call(_load_arguments, blob, values, self._run_dir)))
         return blob, found.key, futures
 
-    def mark_reloaded(self, module: str) -> None:
-        """A worker that has imported it is to do so again."""
-        self._imports[module] = getattr(sys.modules.get(module), "__spec__", None), time.time_ns()
-
     def _values(self, found: Fingerprint) -> list[ModuleValue]:
         values = []
         for module in reversed(found.modules):
-            if module != "__main__" and (reloaded := self._last_reload(module)):
-                values.append(ModuleValue(module, _RELOADS, reloaded.to_bytes(8), b""))
+            if module != "__main__" and (count := self._reloads(module)):
+                values.append(ModuleValue(module, _RELOADS, count.to_bytes(4), b""))
         for (module, name), hashed in found.module_values.items():
             known = self._module_values.get((module, name))
             if not known or known.digest != hashed:
@@ -105,12 +102,13 @@ class Snapshots:
             values.append(known)
         return values
 
-    def _last_reload(self, module: str) -> int:
+    def _reloads(self, module: str) -> int:
         """A reload, as in a notebook, gives the module a new spec. Warm workers would go on with the old code."""
         spec = getattr(sys.modules.get(module), "__spec__", None)
-        if self._imports.setdefault(module, (spec, 0))[0] is not spec:
-            self.mark_reloaded(module)
-        return self._imports[module][1]
+        known, count = self._imports.get(module, (spec, 0))
+        count += known is not spec
+        self._imports[module] = spec, count
+        return count
 
     def _blob(self, pickled: Parts) -> Blob:
         """A large value is written once, however many tasks get it."""
@@ -150,9 +148,13 @@ class Restorer:
         self._run_dir = run_dir
         self._loaded: OrderedDict[bytes, Callable[..., Any]] = OrderedDict()
         self._import_path: list[str] = []
+        self._edits = 0
 
     def restore(self, code: Code) -> Callable[..., Any]:
         self.extend_path(code)
+        if self._edits != edits.count:
+            self._edits = edits.count
+            self._loaded.clear()
         if code.module_values or _modules.patched:
             _modules.unpatch(code.module_values)
             _modules.update(code.module_values, self._run_dir)
@@ -164,6 +166,12 @@ class Restorer:
                 if len(self._loaded) > self._MOST_KEPT:
                     self._loaded.popitem(last=False)
         return function
+
+    def follow_edits(self) -> None:
+        """Before anything of a posted task is loaded."""
+        edits.drop_changed()
+        if self._edits != edits.count:
+            _modules.forget()
 
     def extend_path(self, code: Code) -> None:
         """Makes importable what was so in the script."""
@@ -207,6 +215,11 @@ class _Modules:
         self._digests = {variable: known for variable, known in self._digests.items() if variable[0] != value.module}
         self.patched = {variable: known for variable, known in self.patched.items() if variable[0] != value.module}
         self._digests[value.module, _RELOADS] = value.digest
+
+    def forget(self) -> None:
+        """After some modules were dropped, and with them what snapshots had set there."""
+        self._digests = {variable: known for variable, known in self._digests.items() if variable[0] in sys.modules}
+        self.patched = {variable: known for variable, known in self.patched.items() if variable[0] in sys.modules}
 
     def unpatch(self, values: list[ModuleValue]) -> None:
         for variable in self.patched.keys() - {(value.module, value.name) for value in values}:

@@ -66,6 +66,8 @@ class History:
     ended: records.RunEnded | None = None
     fulfilled: set[int] = field(default_factory=set)
     posted: set[int] = field(default_factory=set)
+    epoch: float = 0.0
+    """When the latest run that was told to start afresh began."""
 
     @property
     def state(self) -> str:
@@ -139,7 +141,7 @@ class History:
 
     def followed_by(self, started: records.RunStarted) -> "History":
         """Posted tasks outlast their run."""
-        after = History(started, self.live)
+        after = History(started, self.live, epoch=started.time if started.fresh else self.epoch)
         if not started.fresh:
             after.resumes, after.posted = bool(self.resumes or self.tasks), self.posted
             after.tasks = {task.id: task for task in self.tasks.values() if task.id in self.posted}

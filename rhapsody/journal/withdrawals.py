@@ -6,16 +6,17 @@ from pathlib import Path
 
 import msgspec
 
-from rhapsody.journal import mailbox
+from rhapsody.journal import access, mailbox
 
 PROMISE = "is withdrawn: the next run that serves this directory cancels it"
 
 
-def withdraw(run_dir: Path, run: float, tasks: list[int]) -> None:
-    """`run` is the time in the latest `RunStarted`."""
+def withdraw(run_dir: Path, run: float, tasks: list[int]) -> bool:
+    """`run` is the time in the latest `RunStarted`. False if a run may have taken the tasks up meanwhile."""
     (folder := mailbox.folder_of(run_dir)).mkdir(0o700, exist_ok=True)
     letter = mailbox.Request(mailbox.VERSION, run, "cancel", tasks)
     mailbox.post(folder / f"{os.urandom(8).hex()}{mailbox.WITHDRAWAL}", letter)
+    return access.of_live_run(run_dir) is None
 
 
 def read(run_dir: Path, since: float) -> dict[Path, list[int]]:

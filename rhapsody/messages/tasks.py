@@ -35,6 +35,8 @@ class Code(Struct, array_like=True):
     module_values: list[ModuleValue]
     stateful: bool
     """Running it may change it, so each task needs a copy of its own."""
+    follows_edits: bool = False
+    """It is to run the user's modules as their files are by then."""
 
 
 class RestartPlan(Struct, frozen=True, array_like=True):

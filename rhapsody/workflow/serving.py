@@ -1,7 +1,9 @@
 """`serve`: the settings of a run's API, and the templates that an agent may fill in."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -12,6 +14,7 @@ from rhapsody.workflow.data import BadField, Callee, as_text
 from rhapsody.workflow.document import Fields, Node, mapping, text_of
 from rhapsody.workflow.entries import callable_of
 from rhapsody.workflow.fields import build, checked, plain
+from rhapsody.workflow.functions import REFERENCE
 from rhapsody.workflow.mistakes import Mistake, suggest
 from rhapsody.workflow.parameters import Parameter, read_parameter
 from rhapsody.workflow.steps import KINDS, Call, Step
@@ -59,8 +62,11 @@ class TaskTemplate:
 
     def import_anew(self) -> None:
         """After its function's module has changed."""
+        node = self._step.node
+        if isinstance(given := node.get("function"), Callee) and (reference := _reference_of(given.function)):
+            node["function"] = as_text(reference, given.line)
         try:
-            self._step = step_with(self._step.name, self._step.node, tuple(self.parameters), self._folder)
+            self._step = step_with(self._step.name, node, tuple(self.parameters), self._folder)
         except Mistake as mistake:
             raise BadField("template", mistake.cause) from None
 
@@ -122,6 +128,13 @@ def step_with(name: str, node: Fields, parameters: tuple[str, ...], folder: Path
         )
     function = callable_of(node, "function", folder) if "function" in node else None
     return Step(name, node, Sweep(parameters), [], function, {})
+
+
+def _reference_of(function: Any) -> str:
+    """Empty for one that cannot be imported, such as the script's own."""
+    if not isinstance(function, FunctionType) or function.__module__ == "__main__":
+        return ""
+    return reference if re.fullmatch(REFERENCE, reference := f"{function.__module__}:{function.__qualname__}") else ""
 
 
 def _example(parameter: Parameter) -> str | float:

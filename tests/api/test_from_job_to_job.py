@@ -117,7 +117,7 @@ def test_a_task_that_is_cancelled_between_jobs_does_not_run_again():
     with serving() as api:
         bad, dependent, kept = api.post([gated("gate", name="bad"), COUNTED | {"after": "bad"}, gated("gate")])
     assert "3 tasks: 3 waiting" in api.log.read_text()
-    assert "is withdrawn" in cli("cancel", "run", "bad").stdout
+    assert "is withdrawn" in cli("cancel", "run", "bad").stdout == cli("why", "run", "bad").stdout
     Path("gate").touch()
     with serving() as api:
         assert [api.ended(task)["state"] for task in (bad, dependent, kept)] == ["cancelled", "failed", "done"]

@@ -1,7 +1,10 @@
 """Submitting tasks over REST, and following them."""
 
+import importlib
 import json
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -199,6 +202,26 @@ def test_an_edit_reaches_templates_helpers_and_workers_that_the_script_has_warme
         assert api.run({"function": "builtins:abs", "args": [-1]})["result"] == 1
 
 
+def test_an_edit_reaches_packages_late_imports_and_the_next_client(monkeypatch):
+    Path("parcel").mkdir()
+    Path("parcel/__init__.py").touch()
+    Path("parcel/main.py").write_text(
+        "from parcel import part\ndef f(): return part.g()\ndef late(): import lazy; return lazy.N"
+    )
+    Path("parcel/part.py").write_text("def g(): return 0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    templates = {"itself": {"function": importlib.import_module("parcel.main").f}}
+    client = "import parcel.main, rhapsody as rh; print(rh.connect('run').submit(parcel.main.f).result())"
+    with rh.Session("run", cores=1, serve={"templates": templates}):
+        api = Api("run")
+        for answer in (1, 22, 333):
+            Path("parcel/part.py").write_text(f"def g(): return {answer}")
+            Path("lazy.py").write_text(f"N = {answer}")
+            assert int(subprocess.check_output([sys.executable, "-c", client])) == answer
+            requests = [{"function": "parcel.main:f"}, {"function": "parcel.main:late"}, {"template": "itself"}]
+            assert [api.run(request)["result"] for request in requests] == [answer] * 3
+
+
 def test_a_task_can_be_given_the_sandboxes_of_others(api):
     sweep = {"name": "md", "shell": "sleep 0.1; echo {T} >out", "sandbox": True, "for_each": {"T": [1, 2]}}
     gather = {"shell": 'for folder; do cat "$folder/out"; done', "args": [{"sandbox_of": "md"}]}
@@ -206,6 +229,12 @@ def test_a_task_can_be_given_the_sandboxes_of_others(api):
     assert api.ended(last)["result"]["stdout"] == "1\n2\n"
     assert api.run(gather | {"args": [{"sandbox_of": first["id"]}]})["result"]["stdout"] == "1\n"
     assert "has no sandbox" in api.refused("POST", "tasks", gather | {"args": [{"sandbox_of": last["id"]}]})["message"]
+    (swept,) = api.post(
+        {"shell": "cat $1/{file}", "for_each": {"file": ["out"]}, "args": [{"sandbox_of": first["id"]}]}
+    )
+    assert api.ended(swept)["result"]["stdout"] == "1\n"
+    restarting = api.run({"command": "true", "restart": {"when": "state.*", "args": "{file}"}})
+    api.refused("POST", "tasks", gather | {"args": [{"sandbox_of": restarting["id"]}]})
     as_in_a_file = {"shell": "cat {md.workdir}/out", "after": "md"}
     assert '{"sandbox_of": "md"}' in api.refused("POST", "tasks", [sweep, as_in_a_file])["fix"]
 

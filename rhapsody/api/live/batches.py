@@ -92,11 +92,17 @@ class Builder:
         if kind == RESULT_OF:
             return result
         self._awaited.append(other)
-        if name := result.task not in self._sandboxes and self._reader.index.lineages.get(result.task):
-            return str(self._reader.run_dir / "sandboxes" / name)
-        if result.task not in self._sandboxes:
+        if not (sandbox := self._sandboxes.get(result.task) or self._recorded_sandbox(result.task)):
             raise BadField("args", f'task {other} has no sandbox. Submit it with "sandbox": true')
-        return self._sandboxes[result.task]
+        return sandbox
+
+    def _recorded_sandbox(self, task: int) -> str:
+        """A task with restart files has a lineage too."""
+        reader = self._reader
+        if name := reader.index.lineages.get(task):
+            written = reader.read_batch(reader.index.own.submitted[task]).writes.get(task, [""])
+            return str(reader.run_dir / "sandboxes" / name) if written[0].endswith(f"/sandboxes/{name}") else ""
+        return ""
 
     def _result_of(self, other: object, field: str) -> _ResultOf:
         index = self._reader.index

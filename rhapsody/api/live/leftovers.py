@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 from msgspec import json
@@ -27,12 +28,12 @@ class Leftovers:
         self._reader, self._index, self._recipes, self._templates = reader, reader.index, recipes, templates
         self._core_hours = core_hours
         self.unfinished = sorted(task for task, is_submitted in self._index.open_posts.items() if not is_submitted)
-        self._letters = withdrawals.read(reader.run_dir, self._index.runs[0].started.time)
-        self._withdrawn = {task for tasks in self._letters.values() for task in tasks}
+        self._withdrawn: set[int] = set()
         self._at = 0
 
     def check_has_templates(self) -> None:
         """Or one forgotten argument would fail a whole campaign."""
+        self._read_withdrawals()
         for task in () if self._recipes.templates else self.unfinished:
             if task not in self._withdrawn and (template := self._posted(task)[0].get("template")):
                 raise SpecError(
@@ -41,11 +42,18 @@ class Leftovers:
                 )
 
     async def take_up(self, link: ControllerLink) -> None:
+        """After `api.json` is out: whoever has withdrawn a task and not seen that file counts on this look."""
+        letters = self._read_withdrawals()
         await link.record(self._results_to_carry_over())
         if self.unfinished:
             await link.record((await self._built()).submits)
-        for path in self._letters:
+        for path in letters:
             path.unlink(missing_ok=True)
+
+    def _read_withdrawals(self) -> list[Path]:
+        letters = withdrawals.read(self._reader.run_dir, self._index.runs[0].started.time)
+        self._withdrawn = {task for tasks in letters.values() for task in tasks}
+        return list(letters)
 
     async def _built(self) -> Batch:
         building, at = asyncio.ensure_future(asyncio.to_thread(self._build)), self.unfinished[0]

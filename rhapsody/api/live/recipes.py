@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import json
 
 from rhapsody.api.live.entries import AS_TYPED, RESULT_OF, SANDBOX_OF, Entry
-from rhapsody.api.live.modules import Modules
 from rhapsody.client.argv import as_argument
 from rhapsody.client.by_name import ByName
+from rhapsody.client.edits import edits
 from rhapsody.client.pickled_call import call_pickled
 from rhapsody.errors import SpecError
 from rhapsody.specs.task import Task
@@ -45,10 +45,10 @@ class NeedsAThread(Exception):
 
 
 class Recipes:
-    def __init__(self, templates: dict[str, TaskTemplate], modules: Modules) -> None:
+    def __init__(self, templates: dict[str, TaskTemplate]) -> None:
         self.templates = templates
         self._known: dict[bytes, Callable[[Entry], Given]] = {}
-        self._modules, self._changes, self._is_checked = modules, modules.changes, False
+        self._edits, self._is_checked = edits.count, False
         self._outdated: set[str] = set()
 
     def begin_request(self) -> None:
@@ -59,6 +59,9 @@ class Recipes:
             self._forget_what_has_changed()
         if "template" in entry:
             return self._of_template(entry, may_wait)
+        if entry.get("parameters") is not None and "function" not in entry and (links := _last_links(entry)):
+            spec, args, kwargs = self.given(entry | {"args": entry["args"][: -len(links)]}, folder, may_wait)
+            return spec, [*args, *(_argument(one) for link in links for one in _spread(link))], kwargs
         if entry.get("parameters") is None:
             names, fields = None, {field: value for field, value in entry.items() if field not in _VARYING}
         else:
@@ -71,9 +74,9 @@ class Recipes:
         return fill(entry)
 
     def _forget_what_has_changed(self) -> None:
-        self._modules.drop_changed()
-        if self._changes != self._modules.changes:
-            self._changes, self._outdated = self._modules.changes, set(self.templates)
+        edits.drop_changed()
+        if self._edits != edits.count:
+            self._edits, self._outdated = edits.count, set(self.templates)
             self._known.clear()
         self._is_checked = True
 
@@ -85,7 +88,6 @@ class Recipes:
             if not may_wait:
                 raise NeedsAThread
             self.templates[name].import_anew()
-            self._modules.note_new()
             self._outdated.remove(name)
         call = self.templates[name].call(_parameters(entry))
         return call.spec, call.args, call.kwargs
@@ -99,14 +101,12 @@ class Recipes:
             raise BadField("parameters", "a pickle has no placeholders. Remove them")
         if len(self._known) >= _MOST_KEPT:
             self._known.clear()
-        self._modules.prepare(folder)
+        edits.before_import_from(folder)
         if folder != os.getcwd() and isinstance(workdir := fields.get("workdir") or "", str):
             fields = fields | {"workdir": os.path.join(folder, os.path.expanduser(workdir))}
         with as_document(fields | {"function": call_pickled} if is_pickled else fields) as document:
             node = checked(Task, mapping(document, "{}"), () if is_pickled else OWN_FIELDS)
-            fill = _as_it_is(node, Path(folder)) if names is None else _with_placeholders(node, names, Path(folder))
-        self._modules.note_new()
-        return fill
+            return _as_it_is(node, Path(folder)) if names is None else _with_placeholders(node, names, Path(folder))
 
 
 def _as_it_is(node: Fields, folder: Path) -> Callable[[Entry], Given]:
@@ -173,6 +173,15 @@ def _value(name: str, value: Any) -> Text:
     return as_text(value)
 
 
+def _last_links(entry: Entry) -> list[Any]:
+    """Those at the end of a command's `args`, which need not pass through its placeholders."""
+    args = entry["args"] if isinstance(entry.get("args"), list) else []
+    is_link = [isinstance(_spread(arg)[0], dict) for arg in args]
+    if is_link != sorted(is_link):
+        raise BadField("args", f"with placeholders, {RESULT_OF} and {SANDBOX_OF} cannot come first. Put them last")
+    return [arg for arg, linked in zip(args, is_link, strict=True) if linked]
+
+
 def _spread(value: Any) -> list[Any]:
     """A sweep's name stands for a word for each of its tasks."""
     return value if isinstance(value, list) and value and all(isinstance(one, dict) for one in value) else [value]
@@ -180,7 +189,8 @@ def _spread(value: Any) -> list[Any]:
 
 def _argument(value: Any) -> Any:
     try:
-        return value if isinstance(value, dict) else as_argument(as_text(value) if isinstance(value, bool) else value)
+        is_link = isinstance(value, dict) and len(value) == 1 and value.keys() <= {RESULT_OF, SANDBOX_OF}
+        return value if is_link else as_argument(as_text(value) if isinstance(value, bool) else value)
     except SpecError:
         raise BadField("args", f"{value!r:.60} cannot be a command's argument. Give texts and numbers") from None
 

@@ -8,7 +8,6 @@ from collections.abc import Set as AbstractSet
 from rhapsody.api.live.admission import Admission
 from rhapsody.api.live.leftovers import Leftovers
 from rhapsody.api.live.link import ControllerLink
-from rhapsody.api.live.modules import Modules
 from rhapsody.api.live.recipes import Recipes
 from rhapsody.api.live.steering import Steering
 from rhapsody.api.view.reader import Reader
@@ -34,12 +33,11 @@ Tell = Callable[[str, str], None]
 class LiveRun:
     def __init__(self, place: Place, reader: Reader, link: ControllerLink, serving: Serving, tell: Tell) -> None:
         self.serving, self.link = serving, link
-        snapshots, core_hours = Snapshots(place.run_dir, place.node), serving.limits.core_hours
-        templates, modules = Templates(snapshots), Modules(snapshots, reader.index.run.started.time)
-        recipes = Recipes(serving.templates, modules)
+        templates = Templates(Snapshots(place.run_dir, place.node, follows_edits=True))
+        recipes, core_hours = Recipes(serving.templates), serving.limits.core_hours
         self.leftovers = Leftovers(reader, recipes, templates, core_hours)
         self.admission = Admission(reader, self.link, templates, recipes, core_hours)
-        self.steering = Steering(place, reader, self.link, templates, modules)
+        self.steering = Steering(place, reader, self.link, templates)
         self.store = Store(place, is_the_scripts=True)
         self.scratch = place.scratch
         self.seen_failures: set[int] = set()

@@ -11,10 +11,10 @@ from msgspec import json
 
 from rhapsody.api.live.admission import in_a_thread
 from rhapsody.api.live.link import ControllerLink
-from rhapsody.api.live.modules import Modules
 from rhapsody.api.problems import Problem
 from rhapsody.api.view.reader import Reader
 from rhapsody.client import failures
+from rhapsody.client.edits import edits
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
 from rhapsody.messages.control import Scale, SetPolicy, StopService
@@ -32,13 +32,11 @@ from rhapsody.workflow.fields import checked
 
 
 class Steering:
-    def __init__(
-        self, place: Place, reader: Reader, link: ControllerLink, templates: Templates, modules: Modules
-    ) -> None:
+    def __init__(self, place: Place, reader: Reader, link: ControllerLink, templates: Templates) -> None:
         self.caller = Caller(place)
         self.caller.is_the_scripts = True  # its calls are no task's, so they keep none from replaying
         self._reader, self._link, self._templates = reader, link, templates
-        self._folder, self._modules = str(Path.cwd()), modules
+        self._folder = str(Path.cwd())
 
     def handle(self, name: str) -> ServiceHandle:
         return ServiceHandle(self.caller, (name, 0))
@@ -93,9 +91,8 @@ class Steering:
         return troubles
 
     def _start(self, fields: dict[str, Any], folder: str) -> Service:
-        self._modules.prepare(folder)
+        edits.before_import_from(folder)
         spec = _unpickled(fields) if "pickle" in fields else _checked(fields, Path(folder))
-        self._modules.note_new()
         try:
             start_service(spec, self._templates, self.caller, folder)
         except RhapsodyError as error:

@@ -129,8 +129,9 @@ async def cancel(
     if index.state_of(task) < DONE:
         if context.role == "agent" and task not in index.claims:
             raise Problem(403, "id", f"task {task} is not the agent's", "Cancel it with the full token")
-        if not context.reader.is_live:
-            withdrawals.withdraw(context.reader.run_dir, index.run.started.time, [task])
+        if context.live is None and index.is_posted(task):
+            if not withdrawals.withdraw(context.reader.run_dir, index.run.started.time, [task]):
+                raise Problem(503, "run", "a job has just begun to serve this directory", "Send the request again")
             shown = await _in_full(context, task)
             shown.why = sentence(shown, withdrawals.PROMISE)
             return reply(shown)

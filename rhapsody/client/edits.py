@@ -1,4 +1,4 @@
-"""The user's modules in the server. A client may write or change one while the run is live."""
+"""Keeps this process's copies of the user's modules up with their files, which a client may edit during the run."""
 
 import os
 import sys
@@ -9,21 +9,20 @@ from importlib.util import cache_from_source
 from itertools import dropwhile
 
 from rhapsody.client.digest import is_users
-from rhapsody.client.snapshot import Snapshots
+
+_TICK_NANOSECONDS = 10_000_000
+"""How far the clock of files can lag."""
 
 
-class Modules:
-    def __init__(self, snapshots: Snapshots, run_began: float) -> None:
-        self.changes = 0
+class _Edits:
+    def __init__(self) -> None:
+        self.count = 0
         """Whatever was taken from a module is outdated when this goes up."""
-        self._snapshots = snapshots
-        self._began = self._looked = round(run_began * 1e9)
+        self._looked, self._imported = time.time_ns(), 0
         self._files: dict[str, tuple[str, int | None]] = {}
-        """Each one's file, and that file's time if it is known to be the one that was imported."""
-        self._imported = 0
+        """Each module's file, and that file's time if it is known to be the one that was imported."""
 
-    def prepare(self, folder: str) -> None:
-        """Before an import."""
+    def before_import_from(self, folder: str) -> None:
         if folder not in sys.path:
             sys.path.insert(0, folder)
         invalidate_caches()
@@ -31,7 +30,7 @@ class Modules:
 
     def drop_changed(self) -> None:
         """So that they are imported anew, as are all later ones, which may hold something of theirs."""
-        self.note_new()
+        self._note_new()
         if not (changed := {name for name, (file, known) in self._files.items() if _time_of(file) != known}):
             return
         for name in changed:
@@ -40,11 +39,11 @@ class Modules:
         # A module takes its place in `sys.modules` when its import ends.
         for name in [*dropwhile(lambda name: name not in changed, sys.modules.copy()), *changed]:
             if self._files.pop(name, None):
-                sys.modules.pop(name, None)
-        self.changes, self._imported = self.changes + 1, len(sys.modules)
+                _drop(name)
+        invalidate_caches()
+        self.count, self._imported = self.count + 1, len(sys.modules)
 
-    def note_new(self) -> None:
-        """After an import."""
+    def _note_new(self) -> None:
         looked, self._looked = self._looked, time.time_ns()
         if len(sys.modules) == self._imported:
             return
@@ -53,12 +52,21 @@ class Modules:
         for name in modules.keys() - self._files.keys() - {"__main__"}:
             file = getattr(modules[name], "__dict__", {}).get("__file__")
             if isinstance(file, str) and file.endswith(".py") and is_users(name) and (written := _time_of(file)):
-                self._files[name] = file, None if looked < written <= self._looked else written
-                if self.changes or written > self._began:
-                    self._snapshots.mark_reloaded(name)
+                self._files[name] = file, None if looked - _TICK_NANOSECONDS < written <= self._looked else written
+
+
+def _drop(name: str) -> None:
+    """`from package import module` would find it in its package."""
+    package, _, last = name.rpartition(".")
+    variables = getattr(sys.modules.get(package), "__dict__", {})
+    if (module := sys.modules.pop(name, None)) and variables.get(last) is module:
+        del variables[last]
 
 
 def _time_of(file: str) -> int:
     with suppress(OSError):
         return os.stat(file).st_ctime_ns
     return 0
+
+
+edits = _Edits()
