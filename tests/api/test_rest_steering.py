@@ -96,3 +96,14 @@ def test_a_budget_is_set_and_holds_tasks_back(api):
     assert api.get("timeline")["power"]["watts"][0] is None
     for task in (first, second):
         api.ask("DELETE", f"tasks/{task['id']}")
+
+
+def test_a_broadcast_to_a_service_that_waits_for_cores_does_not_hold_its_client(api):
+    blocker = api.post(gated("never", cores=2))
+    api.running(blocker)
+    api.ask("POST", "services", {"name": "late", "model": "work:Times"}, 201)
+    error = api.refused("POST", "services/late/broadcast", {"method": "set", "args": [5]}, 408, wait=0.1)
+    assert "each will still get it" in error["message"]
+    api.ask("DELETE", f"tasks/{blocker['id']}")
+    assert api.ask("POST", "services/late/call", 3) == 15
+    api.ask("DELETE", "services/late")

@@ -48,8 +48,8 @@ class RemoteService:
 
     def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method on every replica, and gives what each returned."""
-        path = f"/broadcast?method={quote(method)}"
-        reply = self._ask("POST", path, pickling.dumps((args, kwargs)), _PICKLED, may_repeat=False)
+        body = pickling.dumps((args, kwargs))
+        reply = self._ask("POST", "/broadcast", body, _PICKLED, may_repeat=False, method=method, wait=_WAIT_SECONDS)
         return list(map(pickle.loads, pickle.loads(reply.content)))
 
     def scale(self, replicas: int, /) -> None:
@@ -81,7 +81,7 @@ class RemoteService:
         headers = {"Accept": PICKLE} if self._is_server else _PICKLED
         return pickle.loads(self._ask("POST", "/call", body, headers, wait=_WAIT_SECONDS).content)
 
-    def _ask(self, method: str, rest: str = "", *request: Any, **query: Any) -> Any:
+    def _ask(self, method: str, rest: str = "", /, *request: Any, **query: Any) -> Any:
         reply = self._reach.request(method, f"/v1/services/{self.name}{rest}", *request, **query)
         if reply.status_code in (404, 409, 503):
             raise ServiceUnavailable(reply.json()["error"]["message"].partition(": ")[2], self.name)

@@ -42,6 +42,7 @@ class Reach:
         self,
         method: str,
         path: str,
+        /,
         body: Any = None,
         headers: dict[str, str] | None = None,
         may_repeat: bool = True,

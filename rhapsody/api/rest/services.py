@@ -103,7 +103,7 @@ async def call(request: Request, name: str, wait: Wait = MOST_WAIT_SECONDS) -> R
 
 
 @router.post("/{name}/broadcast", **described(list[Any], body="broadcast"))
-async def broadcast(request: Request, name: str, method: str = "") -> Response:
+async def broadcast(request: Request, name: str, method: str = "", wait: Wait = MOST_WAIT_SECONDS) -> Response:
     """Calls a method on every replica of a model, and gives what each returned."""
     context, raw = context_of(request), await raw_body(request)
     if not (as_pickle := request.headers.get("content-type") == PICKLE):
@@ -116,7 +116,15 @@ async def broadcast(request: Request, name: str, method: str = "") -> Response:
                 raise Problem(422, "method", "the body names none", 'Send {"method": "load", "args": [], "kwargs": {}}')
     live, run_dir = await _running(context, name), str(context.reader.run_dir)
     arguments = await asyncio.to_thread(segments.to_blob, run_dir, live.steering.caller.place.node, raw)
-    answer = await live.link.ask(Broadcast(0, name, 0, method, arguments, hash_bytes(method.encode() + raw)))
+    question, wait = (
+        Broadcast(0, name, 0, method, arguments, hash_bytes(method.encode() + raw)),
+        min(wait, MOST_WAIT_SECONDS),
+    )
+    try:
+        answer = await asyncio.wait_for(asyncio.shield(live.link.ask(question)), wait)
+    except TimeoutError:
+        cause = f"not every replica of {name!r} has answered within {wait:g} s, though each will still get it"
+        raise Problem(408, "wait", cause, f"Look at /v1/services/{name}") from None
     if answer.failure:
         error = await asyncio.to_thread(failures.to_exception, answer.failure, f"service {name!r}", run_dir, name)
         raise _of_model(name, error, as_pickle)
