@@ -40,7 +40,8 @@ function showTiles(status, timeline) {
       percent((atWork + sum(otherRuns.map((one) => one.at_work))) / inAll), `of ${coreTime(inAll, inAll)}`],
     status.watts !== null ? ["Power", watts(status.watts), budget]
       : status.joules && ["Mean power", watts(status.joules / status.elapsed), budget],
-    status.time_left === null ? [free ? "Running for" : "Ran for", duration(status.elapsed), ""]
+    timeline.run !== status.run ? [`Job ${timeline.run} ran for`, duration(timeline.seconds), ""]
+      : status.time_left === null ? [free ? "Running for" : "Ran for", duration(status.elapsed), ""]
       : ["Time left", duration(status.time_left), `after ${duration(status.elapsed)}`],
   ];
   byId("tiles").replaceChildren(...tiles.filter(Boolean).map(([title, figure, remark]) =>
