@@ -12,9 +12,9 @@ OFFLINE = $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 demo: setup
 	$(BIN)/python examples/active_learning/campaign.py
 
-# Two files at a time, since many tests mostly wait for Slurm or for a timeout.
+# Three files at a time, since many tests mostly wait for Slurm or for a timeout.
 test: lint
-	$(OFFLINE) $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(OFFLINE) $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .
