@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from rhapsody.errors import SpecError
-from rhapsody.journal.history import History, TaskHistory
+from rhapsody.journal.history import LEFT_OVER, History, TaskHistory
 from rhapsody.messages.evidence import REPLAYED, not_replayed
 from rhapsody.session.progress import describe_tasks
 from rhapsody.specs.units import count, format_joules
@@ -47,7 +47,7 @@ def _ending(task: TaskHistory, history: History) -> str:
             text += f", and used {'an estimated ' * power.estimated}{format_joules(task.joules)}"
         return text
     if task.id in history.posted:
-        return "has not finished, and goes on in the next run that serves this directory"
+        return LEFT_OVER
     cause = history.ended.cause if history.ended else "it was killed"
     if history.ended and history.ended.out_of_time:
         return f"is left for the next run: this one was out of time, since {cause}"

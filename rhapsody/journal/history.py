@@ -17,6 +17,7 @@ from rhapsody.messages.tasks import Fulfil, Outcome
 from rhapsody.messages.values import Failure
 
 UNFINISHED = ("waiting", "ready", "running")
+LEFT_OVER = "has not finished, and goes on in the next run that serves this directory"
 
 
 class TaskHistory(Struct, gc=False):

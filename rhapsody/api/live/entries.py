@@ -26,6 +26,10 @@ _LINK = re.compile(rb'"(?:after|result_of|sandbox_of)"')
 _OF_A_LINK_IN_A_FILE = re.compile(r"\{([^{}]+)\.(?:workdir|result|table)\}")
 
 
+def is_link(value: object) -> bool:
+    return isinstance(value, dict) and len(value) == 1 and value.keys() <= {RESULT_OF, SANDBOX_OF}
+
+
 def may_link(encoded: bytes) -> bool:
     return bool(_LINK.search(encoded))
 
@@ -110,8 +114,8 @@ def with_links(value: Any, linked: Callable[[str, object], object]) -> Any:
         return [with_links(item, linked) for item in value]
     if not isinstance(value, dict):
         return value
-    if len(value) == 1 and (kind := next(iter(value))) in (RESULT_OF, SANDBOX_OF):
-        return linked(kind, value[kind])
+    if is_link(value):
+        return linked(*next(iter(value.items())))
     return {key: with_links(item, linked) for key, item in value.items()}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import json
 
-from rhapsody.api.live.entries import AS_TYPED, RESULT_OF, SANDBOX_OF, Entry
+from rhapsody.api.live.entries import AS_TYPED, RESULT_OF, SANDBOX_OF, Entry, is_link
 from rhapsody.client.argv import as_argument
 from rhapsody.client.by_name import ByName
 from rhapsody.client.edits import edits
@@ -30,6 +30,7 @@ OWN_FIELDS = ("args", "kwargs", "for_each", "template", "parameters", "pickle")
 Given = tuple[Task, list[Any], dict[str, Any]]
 
 _VARYING = frozenset({"args", "kwargs", "after", "for_each", "parameters", "pickle"})
+_VARYING_WITH_PLACEHOLDERS = _VARYING - {"args", "kwargs"}
 _MISPLACED = {
     "map": "only a workflow file takes this. POST each input to /v1/services/NAME/call",
     "after_each": "only a workflow file takes this. Give each task its own after",
@@ -66,7 +67,7 @@ class Recipes:
             names, fields = None, {field: value for field, value in entry.items() if field not in _VARYING}
         else:
             names = tuple(_parameters(entry))
-            fields = {field: value for field, value in entry.items() if field not in _VARYING - {"args", "kwargs"}}
+            fields = {field: value for field, value in entry.items() if field not in _VARYING_WITH_PLACEHOLDERS}
         if not (fill := self._known.get(key := json.encode((fields, names, folder, "pickle" in entry)))):
             if not may_wait:
                 raise NeedsAThread
@@ -176,10 +177,10 @@ def _value(name: str, value: Any) -> Text:
 def _last_links(entry: Entry) -> list[Any]:
     """Those at the end of a command's `args`, which need not pass through its placeholders."""
     args = entry["args"] if isinstance(entry.get("args"), list) else []
-    is_link = [isinstance(_spread(arg)[0], dict) for arg in args]
-    if is_link != sorted(is_link):
+    are_links = [isinstance(_spread(arg)[0], dict) for arg in args]
+    if are_links != sorted(are_links):
         raise BadField("args", f"with placeholders, {RESULT_OF} and {SANDBOX_OF} cannot come first. Put them last")
-    return [arg for arg, linked in zip(args, is_link, strict=True) if linked]
+    return [arg for arg, linked in zip(args, are_links, strict=True) if linked]
 
 
 def _spread(value: Any) -> list[Any]:
@@ -189,8 +190,7 @@ def _spread(value: Any) -> list[Any]:
 
 def _argument(value: Any) -> Any:
     try:
-        is_link = isinstance(value, dict) and len(value) == 1 and value.keys() <= {RESULT_OF, SANDBOX_OF}
-        return value if is_link else as_argument(as_text(value) if isinstance(value, bool) else value)
+        return value if is_link(value) else as_argument(as_text(value) if isinstance(value, bool) else value)
     except SpecError:
         raise BadField("args", f"{value!r:.60} cannot be a command's argument. Give texts and numbers") from None
 

@@ -116,10 +116,8 @@ async def broadcast(request: Request, name: str, method: str = "", wait: Wait = 
                 raise Problem(422, "method", "the body names none", 'Send {"method": "load", "args": [], "kwargs": {}}')
     live, run_dir = await _running(context, name), str(context.reader.run_dir)
     arguments = await asyncio.to_thread(segments.to_blob, run_dir, live.steering.caller.place.node, raw)
-    question, wait = (
-        Broadcast(0, name, 0, method, arguments, hash_bytes(method.encode() + raw)),
-        min(wait, MOST_WAIT_SECONDS),
-    )
+    question = Broadcast(0, name, 0, method, arguments, hash_bytes(method.encode() + raw))
+    wait = min(wait, MOST_WAIT_SECONDS)
     try:
         answer = await asyncio.wait_for(asyncio.shield(live.link.ask(question)), wait)
     except TimeoutError:

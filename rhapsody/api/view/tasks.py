@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType, json
 from rhapsody.api.view.reader import Reader
 from rhapsody.api.view.secrecy import hidden
 from rhapsody.api.view.table import DONE, RUNNING, WAITING
+from rhapsody.journal.history import LEFT_OVER
 from rhapsody.messages.allocation import GPU_UNITS
 from rhapsody.messages.evidence import REPLAYED
 from rhapsody.messages.records import STATES, Retried
@@ -128,7 +129,7 @@ def _unfinished(reader: Reader, shown: TaskView, state: int) -> str:
     run = reader.index.run
     if run.ended or not reader.is_live:
         if reader.index.is_posted(shown.id):
-            return "has not finished, and goes on in the next run that serves this directory"
+            return LEFT_OVER
         cause = run.ended.cause if run.ended else "it was killed"
         return f"had not ended when the run did{f': {cause}' if cause else ''}"
     if reader.index.open_posts.get(shown.id) is False:
