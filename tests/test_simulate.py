@@ -109,6 +109,7 @@ def test_a_workflow_file_on_several_sizes_with_and_without_a_budget():
         ("flow.yaml --nodes 1 --cores 8 --gpus 4 --watts 500", "a budget needs the watts"),
         ("flow.yaml --nodes 9 --cores 8 --gpus 4 --watts 500 --node-watts 100", "is under the 900 W"),
         ("flow.yaml --nodes 1 --cores 8 --watts lots", "--watts: 'lots' is not a power"),
+        ("flow.yaml --nodes 1 --cores 8 --gpu-watts 5 --idle-gpu-watts 9", "--idle-gpu-watts is more than --gpu-watts"),
         ("bare.yaml --nodes 1 --cores 8", "bare.yaml:1: tasks.t: a simulation needs its duration"),
         ("script.py --nodes 1 --cores 8", "run it once and give its run directory"),
         ("missing.swf --nodes 1 --cores 8", "does not exist"),

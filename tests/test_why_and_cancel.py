@@ -122,7 +122,7 @@ def test_stale_and_malformed_requests_are_never_obeyed():
         holder = s.submit(hold, "gate")
         started("gate")
         now = read_history(Path("run")).started.time
-        refused = {"earlier run": request(), "not 2": request(run=now, version=2), "cannot read": "{"}
+        refused = {"earlier run": request(), "version 2": request(run=now, version=2), "cannot read": "{"}
         for name, text in refused.items():
             (mailbox / "draft").write_text(text)
             (mailbox / "draft").rename(mailbox / f"{name}.request")

@@ -33,7 +33,8 @@ def nodes(scratch: Path) -> dict[str, list[float]]:
         for size, seen in ((FEW, few), (MANY, many))
         for step in ("start", "end")
     }
-    figures["ms of the first node's CPU for a node's start"] = 1e3 * per_node("up", "seconds")
+    for role, title in ROLES.items():
+        figures[f"ms of {title} for a node's start"] = 1e3 * per_node("up", "seconds", [role])
     figures["KB of the first node's memory a node"] = per_node("up", "bytes") / 1e3
     figures["descriptors of the controller a node"] = per_node("up", "descriptors", ["controller"])
     for role in ("controller", "relays", "Ray"):

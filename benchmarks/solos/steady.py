@@ -1,11 +1,11 @@
 """Half an hour of steady, mixed work on 16 nodes. Whatever leaks, by the task or by the second, shows as growth."""
 
-import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import psutil
@@ -18,8 +18,11 @@ from solos.roles import by_role, footprint
 
 NODES, CORES = 16, 2
 WARM_UP_SECONDS, SECONDS, TURN_SECONDS, LOOK_SECONDS = 240, 1800, 2, 10
-EARLY, LATE = slice(None, 18), slice(-18, None)
-"""The looks of the first three minutes, and of the last."""
+PARTS = {"at first": slice(None, 18), "halfway": slice(81, 99), "at last": slice(-19, -1)}
+"""Three minutes of looks each. The very last may have seen the run end."""
+NAPS, DOUBLES, IN_POOL, COMMANDS, MAPPED = 40, 200, 10, 10, 200
+HANDOVERS = 8
+"""Enough that every worker has used the store, and every node's store has met all others, within the warm-up."""
 
 
 def steady(scratch: Path) -> dict[str, list[float]]:
@@ -28,18 +31,17 @@ def steady(scratch: Path) -> dict[str, list[float]]:
         running = thread.submit(in_a_job, job, scratch, NODES, CORES)
         while not wait([running], LOOK_SECONDS).done:
             if (scratch / "measuring").exists():
-                looks.append(look := _look())
-                print(json.dumps(look), flush=True)
+                looks.append(_look())
     tasks, calls = running.result()
     check(True, len(looks) > SECONDS / LOOK_SECONDS / 2)
     figures = {"tasks": tasks, "calls": calls}
     for what in ("threads", "descriptors", "MB"):
         for role in looks[0]:
-            early, late = (statistics.median(look[role][what] for look in looks[:-1][part]) for part in (EARLY, LATE))
+            levels = {when: statistics.median(look[role][what] for look in looks[part]) for when, part in PARTS.items()}
             if role == "all":
-                figures |= {f"{what} at first": early, f"{what} at last": late}
-            elif late != early:
-                figures[f"{what} gained: {role}"] = late - early
+                figures |= {f"{what} {when}": level for when, level in levels.items()}
+            elif gained := levels["at last"] - levels["at first"]:
+                figures[f"{what} gained: {role}"] = gained
     return {name: [figure] for name, figure in figures.items()}
 
 
@@ -71,16 +73,16 @@ def save(number: int) -> int:
     return int(here.comm.allreduce(number))
 
 
-def relay(number: int) -> int:
+def hand_over(number: int) -> int:
     here = rh.context()
-    here.store.put(f"array {number}", np.full(50_000, number))
-    return int(here.submit(take, number).result())
+    here.store.put(key := uuid4().hex, np.full(50_000, number))
+    return int(here.submit(take, key).result())
 
 
-def take(number: int) -> int:
+def take(key: str) -> int:
     store = rh.context().store
-    first = store.get(f"array {number}")[0]
-    store.delete(f"array {number}")
+    first = store.get(key)[0]
+    store.delete(key)
     return int(2 * first)
 
 
@@ -94,15 +96,15 @@ def job() -> tuple[int, int]:
     with rh.Session("run", policies=policies, serve=True) as session, rh.connect("run") as remote:
         model = session.start(rh.Service("doubler", model=Doubler, replicas=2))
         session.start(rh.Service("pool", runtime="dask", replicas=2))
-        tasks = [*[rh.Task(function=nap)] * 40, *[rh.Task(function=double)] * 200, rh.Task(function=relay)]
-        tasks += [rh.Task(function=double, runtime="pool")] * 10
+        tasks = [rh.Task(function=nap)] * NAPS + [rh.Task(function=double)] * DOUBLES
+        tasks += [rh.Task(function=hand_over)] * HANDOVERS + [rh.Task(function=double, runtime="pool")] * IN_POOL
         gang, command = rh.Task(function=save, ranks=2), rh.Task(shell="echo $((2 * $1))")
         began, turns = time.monotonic(), 0
         for number in count():
             check([2 * number] * 2, session.submit(gang, number).result())
             futures = [session.submit(task, number) for task in tasks] + [remote.submit(double, number)]
-            commands = [session.submit(command, number) for _ in range(10)]
-            results = [*model.map([number] * 200), *(future.result() for future in futures)]
+            commands = [session.submit(command, number) for _ in range(COMMANDS)]
+            results = [*model.map([number] * MAPPED), *(future.result() for future in futures)]
             check({2 * number}, {*results, *(int(future.result().stdout) for future in commands)})
             time.sleep(TURN_SECONDS - (elapsed := time.monotonic() - began) % TURN_SECONDS)
             if elapsed > WARM_UP_SECONDS + SECONDS:
@@ -111,4 +113,4 @@ def job() -> tuple[int, int]:
                 Path("measuring").touch()
                 turns += 1
         Path("measuring").unlink()
-    return turns * (len(futures) + len(commands) + 2), turns * 240
+    return turns * (len(futures) + len(commands) + HANDOVERS + 1), turns * (NAPS + MAPPED)

@@ -64,7 +64,7 @@ def _apply_budget(workload: Workload, limit: float | None, given: Rating, of_sit
     """The command line goes before the source, and that before the site."""
     stated = next((policy for policy in workload.policies if getattr(policy, "kind", "") == "power"), None)
     rating = given.over(getattr(stated, "rating", workload.idle)).over(of_site)
-    rating.check()
+    rating.check(idle="--idle-gpu-watts", busy="--gpu-watts")
     if stated or limit is not None:
         if rating == Rating():
             raise SpecError(

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rhapsody.journal import mailbox
+from rhapsody.journal import mailbox, versions
 from rhapsody.journal.mailbox import VERSION, Answer, Request
 from rhapsody.messages import control
 from rhapsody.messages.allocation import Place
@@ -64,11 +64,11 @@ def _serve(place: Place, run: float, path: Path, content: bytes) -> None:
 
 def _answer(place: Place, run: float, content: bytes) -> Answer:
     try:
-        request = msgspec.json.decode(content, type=Request)
+        request = versions.decode(content, Request, VERSION, "the request")
+    except versions.OtherVersion as error:
+        return Answer(VERSION, refusal=str(error))
     except msgspec.DecodeError as error:
-        return Answer(VERSION, refusal=f"it cannot read the request as one of version {VERSION}: {error}")
-    if request.version != VERSION:
-        return Answer(VERSION, refusal=f"it reads requests of version {VERSION}, not {request.version}")
+        return Answer(VERSION, refusal=f"it cannot read the request: {error}")
     if request.run != run:
         return Answer(VERSION, refusal="the request was meant for an earlier run in this directory")
     with sockets.dial(place, place.head, sockets.CONTROLLER) as sock:

@@ -16,6 +16,7 @@ from rhapsody.core.extras import Extras
 from rhapsody.core.fit import Fit
 from rhapsody.core.leases import Lease, Leases
 from rhapsody.core.ledger import Demand, Ledger
+from rhapsody.core.overview import Overview
 from rhapsody.core.pools import Pools
 from rhapsody.core.power.metering import Metering
 from rhapsody.core.preemption import Preemption
@@ -25,7 +26,6 @@ from rhapsody.core.stalls import Stalls
 from rhapsody.core.states import Group, TaskState
 from rhapsody.core.store_waits import StoreWaits
 from rhapsody.core.supervisor import Supervisor
-from rhapsody.core.tally import Tally
 from rhapsody.core.tasks import Tasks
 from rhapsody.core.walltime import Walltime
 from rhapsody.core.why import why
@@ -78,7 +78,7 @@ class Core:
         self._claims = Claims(
             ledger, self._fit, self.scheduler, self.children, self.supervisor, self.extras, self.preemption
         )
-        self._tally = Tally(ledger, now)
+        self._overview = Overview(ledger, now)
         self._whys: list[control.Why] = []
         self._ticked = False
         self._handlers: dict[type, Callable[[Any, float], Iterable[Message]]] = {
@@ -129,7 +129,7 @@ class Core:
 
     def handle(self, event: Message, now: float) -> list[Message]:
         """Takes note of an event. Nothing starts before `decide`, so that many events share one decision."""
-        self._tally.advance(now)
+        self._overview.advance(now)
         if emptied := self.leases.emptied:
             self.leases.emptied = None
             if type(event) is Submit and (run := self._encore(emptied, event, now)):
@@ -138,7 +138,7 @@ class Core:
 
     def decide(self, now: float) -> list[Message]:
         """In this order: what can no longer run ends, the budget is kept, claims are served, and tasks start."""
-        self._tally.advance(now)
+        self._overview.advance(now)
         commands: list[Message] = []
         ticked, self._ticked, is_stopping = self._ticked, False, self.walltime.stop is not None
         if self.supervisor.changed:
@@ -172,11 +172,11 @@ class Core:
         return commands
 
     def progress(self, now: float) -> Progress:
-        return self._tally.progress(self, now)
+        return self._overview.progress(self, now)
 
     def count_replayed(self, tasks: int) -> None:
         self.tasks.finished["done"] += tasks
-        self._tally.replayed += tasks
+        self._overview.replayed += tasks
 
     def template_of(self, task: int) -> Template | None:
         """None once the task has ended."""

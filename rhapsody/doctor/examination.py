@@ -26,18 +26,18 @@ def examine(run_dir: Path, budget: Budget, note: Callable[[Path], object]) -> It
     yield from check_job(scope, budget)
     yield check_site()
 
-    trial = folder.prepare(run_dir, note, budget.share(0.15))
-    place = trial.path if isinstance(trial, folder.Trial) else None
+    tried = folder.prepare(run_dir, note, budget.share(0.15))
+    place = tried.path if isinstance(tried, folder.TriedFolder) else None
     found = survey(scope.here, scope.others, place, cwd, budget.share(0.3))
     yield from check_nodes(found, scope.here, cwd)
     yield from check_limits(found.answers, scope.job.cpus if scope.job else {})
     scope.narrow(usable(found, scope.here))
 
-    if isinstance(trial, Finding):
-        yield trial
+    if isinstance(tried, Finding):
+        yield tried
     else:
-        troubled = folder.troubles(trial, found, budget.share(0.1))
-        yield from folder.check_folder(run_dir, trial, found, troubled, scope.here)
+        troubled = folder.troubles(tried, found, budget.share(0.1))
+        yield from folder.check_folder(run_dir, tried, found, troubled, scope.here)
         place = None if troubled else place
     place = place or _stand_in(scope, cwd, note, budget)
     if place and any(answer.cwd for answer in found.answers.values()):
@@ -78,14 +78,14 @@ def _stand_in(scope: Scope, cwd: str, note: Callable[[Path], object], budget: Bu
     """A folder in place of a run directory that will not do. If none is shared, this node goes on alone."""
     local = None
     for candidate in dict.fromkeys([cwd, os.path.expanduser("~"), *_temporary()]):
-        trial = folder.prepare(Path(candidate), note, budget.share(0.05))
-        if isinstance(trial, folder.Trial):
+        tried = folder.prepare(Path(candidate), note, budget.share(0.05))
+        if isinstance(tried, folder.TriedFolder):
             if not scope.others:
-                return trial.path
-            found = survey(scope.here, scope.others, trial.path, cwd, budget.share(0.15))
-            if not (found.silent or found.broken or folder.troubles(trial, found, budget.share(0.05))):
-                return trial.path
-            local = trial.path
+                return tried.path
+            found = survey(scope.here, scope.others, tried.path, cwd, budget.share(0.15))
+            if not (found.silent or found.broken or folder.troubles(tried, found, budget.share(0.05))):
+                return tried.path
+            local = tried.path
     scope.narrow([])
     return local
 

@@ -27,7 +27,7 @@ _FIXES = {
 
 
 @dataclass
-class Trial:
+class TriedFolder:
     """A folder on the run directory's file system, in which all that a run does has worked."""
 
     path: Path
@@ -36,7 +36,7 @@ class Trial:
     free_files: int | None
 
 
-def prepare(run_dir: Path, note: Callable[[Path], object], seconds: float) -> Trial | Finding:
+def prepare(run_dir: Path, note: Callable[[Path], object], seconds: float) -> TriedFolder | Finding:
     try:
         return within(seconds, lambda: _prepare(run_dir, note))
     except Late as error:
@@ -48,7 +48,7 @@ def prepare(run_dir: Path, note: Callable[[Path], object], seconds: float) -> Tr
         return Finding(CHECK, "failed", f"cannot write to {run_dir}: {error.strerror}", fix)
 
 
-def _prepare(run_dir: Path, note: Callable[[Path], object]) -> Trial:
+def _prepare(run_dir: Path, note: Callable[[Path], object]) -> TriedFolder:
     base = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists() or folder.is_symlink()).resolve()
     path = base / f".rhapsody-doctor-{os.urandom(5).hex()}"
     note(path)
@@ -63,15 +63,15 @@ def _prepare(run_dir: Path, note: Callable[[Path], object]) -> Trial:
     space = os.statvfs(path)
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
-    return Trial(path, kind, space.f_bavail * space.f_frsize, space.f_favail if space.f_files else None)
+    return TriedFolder(path, kind, space.f_bavail * space.f_frsize, space.f_favail if space.f_files else None)
 
 
-def troubles(trial: Trial, found: Survey, seconds: float) -> dict[str, str]:
+def troubles(tried: TriedFolder, found: Survey, seconds: float) -> dict[str, str]:
     """Of the nodes that answered, those with which files do not pass both ways."""
     told = {node: answer.folder for node, answer in found.answers.items() if answer.folder}
     signers = [node for node in found.answers if node not in told]
     try:
-        unseen = within(seconds, lambda: _unsigned(trial.path, signers))
+        unseen = within(seconds, lambda: _unsigned(tried.path, signers))
     except (Late, OSError) as error:
         return told | dict.fromkeys(signers, str(error))
     return told | dict.fromkeys(unseen, NOT_SHARED)
@@ -83,18 +83,20 @@ def _unsigned(folder: Path, nodes: list[str]) -> list[str]:
     return [node for node in nodes if (file := signature(folder, node)) not in listed and not file.exists()]
 
 
-def check_folder(run_dir: Path, trial: Trial, found: Survey, troubled: dict[str, str], here: str) -> Iterator[Finding]:
+def check_folder(
+    run_dir: Path, tried: TriedFolder, found: Survey, troubled: dict[str, str], here: str
+) -> Iterator[Finding]:
     fix = "Name a folder on a shared file system with --run-dir, here and for `rhapsody run`"
     causes = {
         node: f"{run_dir} is not shared with {here}" if cause == NOT_SHARED else f"cannot write to {run_dir}: {cause}"
         for node, cause in troubled.items()
     }
     findings = list(per_cause(CHECK, "failed", causes, fix))
-    free = f"{format_size(trial.free_bytes)} free"
-    if trial.free_bytes < _AMPLE_BYTES:
+    free = f"{format_size(tried.free_bytes)} free"
+    if tried.free_bytes < _AMPLE_BYTES:
         findings.append(Finding(CHECK, "warning", f"{run_dir} has only {free}", _FIXES[errno.ENOSPC]))
-    if trial.free_files is not None and trial.free_files < _AMPLE_FILES:
-        summary = f"{run_dir} has room for only {count(trial.free_files, 'more file')}"
+    if tried.free_files is not None and tried.free_files < _AMPLE_FILES:
+        summary = f"{run_dir} has room for only {count(tried.free_files, 'more file')}"
         findings.append(Finding(CHECK, "warning", summary, _FIXES[errno.ENOSPC]))
     shared = f", shared by {brief(found.answers)}" if len(found.answers) > 1 else ""
-    yield from findings or [Finding(CHECK, "ok", f"{run_dir} is writable{shared}, on {trial.file_system}, {free}")]
+    yield from findings or [Finding(CHECK, "ok", f"{run_dir} is writable{shared}, on {tried.file_system}, {free}")]

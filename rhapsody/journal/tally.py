@@ -37,7 +37,10 @@ class Tallier:
     """Of the latest run. The controller spares `apply` its two hottest records, by `submitted` and `settled`."""
 
     def __init__(self) -> None:
-        self._started = records.RunStarted(0.0, "", [])
+        self._begin(records.RunStarted(0.0, "", []))
+
+    def _begin(self, started: records.RunStarted) -> None:
+        self._started = started
         self._lost: list[NodeLost] = []
         self._names: dict[int, str] = {}
         """Of the unfinished tasks."""
@@ -56,8 +59,7 @@ class Tallier:
             self._all[record.name] += len(record.tasks)
             self._replayed += len(record.tasks)
         elif isinstance(record, records.RunStarted):
-            self.__init__()  # type: ignore[misc]
-            self._started = record
+            self._begin(record)
         elif isinstance(record, NodeLost):
             self._lost.append(record)
         elif isinstance(record, records.Retried):

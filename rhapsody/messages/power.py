@@ -17,10 +17,10 @@ class Rating(Struct, frozen=True):
     """Of a GPU at work."""
     idle_gpu_watts: float | None = None
 
-    def check(self, prefix: str = "") -> None:
-        """Raises `SpecError` if the figures contradict each other."""
+    def check(self, prefix: str = "", idle: str = "idle_gpu_watts", busy: str = "gpu_watts") -> None:
+        """Raises `SpecError` if the figures contradict each other. `idle` and `busy` are what the user calls them."""
         if self.gpu_watts is not None and (self.idle_gpu_watts or 0.0) > self.gpu_watts:
-            raise SpecError(f"{prefix}idle_gpu_watts is more than gpu_watts, which is what a GPU draws at work")
+            raise SpecError(f"{prefix}{idle} is more than {busy}, which is what a GPU draws at work")
 
     def above_idle(self, cores: float, gpus: float) -> float:
         """What so many add when they are at work."""

@@ -20,11 +20,6 @@ from rhapsody.wire.ray_settings import ray_settings, token_path
 
 RAY_START_SECONDS = 300
 
-_KEEP_GPU_MASKS = {
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
-}
-
 
 class Daemon:
     """Its sockets are ours, so clients can connect before it is up, and while it is replaced."""
@@ -120,7 +115,6 @@ class RayDaemon:
 
     def _spawn(self) -> "asyncio.Future[str]":
         address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        env = self.environment() | _KEEP_GPU_MASKS
 
         def on_up(channel: Channel, messages: list[RayUp]) -> None:
             address.set_result(messages[0].address)
@@ -140,7 +134,7 @@ class RayDaemon:
         channel = Channel(ours, on_up, on_close)
         with theirs:
             argv = python("rhapsody.node.ray_node", *self._arguments, theirs.fileno())
-            Child(argv, on_exit, env=env, pass_fds=[theirs.fileno()], cwd="/")
+            Child(argv, on_exit, env=self.environment(), pass_fds=[theirs.fileno()], cwd="/")
         return address
 
 

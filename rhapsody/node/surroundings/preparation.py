@@ -17,7 +17,7 @@ from rhapsody.messages.allocation import Place, Slot
 from rhapsody.messages.surroundings import Surroundings
 from rhapsody.messages.values import Failure
 from rhapsody.node import enforce
-from rhapsody.node.surroundings import container, interpreter, setup, stage, trial
+from rhapsody.node.surroundings import bounded, container, interpreter, setup, stage
 from rhapsody.node.surroundings.container import Container
 from rhapsody.node.surroundings.once import once
 
@@ -85,9 +85,9 @@ def prepare(wanted: Surroundings, place: Place, program: str | None = None) -> P
 def _check_python(preparation: Preparation, env: dict[str, str], place: Place) -> None:
     image = preparation.container
     what = f"python3 in {image.image}" if image else f"{preparation.python}, which setup puts on PATH,"
-    code, printed = trial.run(what, *preparation.command([sys.executable, "-c", interpreter.ASK_VERSION], env), "/")
+    code, printed = bounded.run(what, *preparation.command([sys.executable, "-c", interpreter.ASK_VERSION], env), "/")
     if code or not (found := re.search(rb"version (\d+\.\d+)\.", printed)):
-        raise RhapsodyError(f"{what} does not run on {place.node}{trial.last_words(printed)}")
+        raise RhapsodyError(f"{what} does not run on {place.node}{bounded.last_words(printed)}")
     if (version := found[1].decode()) != interpreter.VERSION:
         raise RhapsodyError(
             f"{what} is Python {version}, but the script runs on {interpreter.VERSION}, and functions cannot pass "
@@ -101,11 +101,11 @@ def _check_image(preparation: Preparation, program: str, env: dict[str, str], pl
     what = f"the image {preparation.container.image}"
     # A path may lead to a file in the task's sandbox, which is not there yet.
     look = ["/bin/sh", "-c", 'command -v "$0" || exit 3', "sh" if os.sep in program else program]
-    code, printed = trial.run(what, *preparation.command(look, env), "/")
+    code, printed = bounded.run(what, *preparation.command(look, env), "/")
     if code == 3:
         raise RhapsodyError(f"there is no executable {program!r} on the PATH of {what}")
     if code:
-        raise RhapsodyError(f"{what} does not run on {place.node}{trial.last_words(printed)}")
+        raise RhapsodyError(f"{what} does not run on {place.node}{bounded.last_words(printed)}")
 
 
 def mask_of(slot: Slot | None) -> str:

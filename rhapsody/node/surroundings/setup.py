@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
 from rhapsody.node import enforce
-from rhapsody.node.surroundings import limits, trial
+from rhapsody.node.surroundings import bounded, limits
 from rhapsody.node.surroundings.once import once
 from rhapsody.node.surroundings.stage import staged
 
@@ -79,7 +79,7 @@ def _run(setup: tuple[str, ...], env: dict[str, str], workdir: str, place: Place
         with TemporaryDirectory(dir=place.scratch) as folder:
             reached, result = Path(folder, "reached"), Path(folder, "result")
             argv = [shutil.which("bash") or "/bin/bash", "--norc", "-c", _script(setup, reached, result), "setup"]
-            code, printed = trial.run(what, argv, env | {"PWD": workdir}, workdir)
+            code, printed = bounded.run(what, argv, env | {"PWD": workdir}, workdir)
             if not code and result.exists():
                 report, *variables = os.fsdecode(result.read_bytes()).split("\0")
                 after = {name: value for name, _, value in (entry.partition("=") for entry in variables) if name}
@@ -88,7 +88,7 @@ def _run(setup: tuple[str, ...], env: dict[str, str], workdir: str, place: Place
     except OSError as error:
         raise RhapsodyError(f"{what} could not run: {error}") from None
     how = f"failed with code {code}" if code else "left the shell, by exit or exec,"
-    raise RhapsodyError(f"{what} {how} in {line!r:.200}{trial.last_words(printed)}")
+    raise RhapsodyError(f"{what} {how} in {line!r:.200}{bounded.last_words(printed)}")
 
 
 def _script(setup: tuple[str, ...], reached: Path, result: Path) -> str:

@@ -12,7 +12,7 @@ from tempfile import mkdtemp
 from rhapsody.errors import RhapsodyError
 from rhapsody.messages.allocation import Place
 from rhapsody.node import enforce
-from rhapsody.node.surroundings import trial
+from rhapsody.node.surroundings import bounded
 from rhapsody.node.surroundings.once import once
 
 VARIABLE = "RHAPSODY_SCRATCH"
@@ -87,7 +87,7 @@ def _copy(source: str, disk: str, place: Place) -> str:
         aside = mkdtemp(dir=disk)
         try:
             argv = ["cp", "-RL", "--preserve=timestamps", "--", source, aside]
-            code, printed = trial.run(what, argv, env, "/", while_it_works=True)
+            code, printed = bounded.run(what, argv, env, "/", while_it_works=True)
         finally:
             # What is in a read-only folder could not be removed.
             subprocess.run(["chmod", "-R", "u+rwX", aside], env=env, capture_output=True)

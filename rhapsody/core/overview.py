@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rhapsody.core.core import Core
 
 
-class Tally:
+class Overview:
     def __init__(self, ledger: Ledger, now: float) -> None:
         self.replayed = 0
         self._ledger = ledger
