@@ -70,7 +70,15 @@ class Core:
         self.stalls = Stalls(watching, tasks, leases, self._waiting_ranks)
         self.quarantine = Quarantine(watching, ledger, tasks, self.scheduler) if watching else None
         self._fit = Fit(
-            ledger, tasks, leases, self.scheduler, self.supervisor, self.extras, self.pools, self.quarantine
+            ledger,
+            tasks,
+            leases,
+            self.scheduler,
+            self.supervisor,
+            self.extras,
+            self.pools,
+            self.quarantine,
+            self.walltime,
         )
         self._attempts = Attempts(
             ledger, tasks, leases, self.cancellations, self.children, self.walltime, self.quarantine, self._fit.of_task

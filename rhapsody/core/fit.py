@@ -11,6 +11,7 @@ from rhapsody.core.scheduler import Scheduler
 from rhapsody.core.states import TaskState
 from rhapsody.core.supervisor import Supervisor
 from rhapsody.core.tasks import Tasks
+from rhapsody.core.walltime import Walltime
 from rhapsody.messages.base import Message
 from rhapsody.messages.values import Failure
 
@@ -26,26 +27,19 @@ class Fit:
         extras: Extras,
         pools: Pools,
         quarantine: Quarantine | None,
+        walltime: Walltime,
     ) -> None:
         self._ledger, self._tasks, self._leases, self._scheduler = ledger, tasks, leases, scheduler
         self._supervisor, self._extras, self._pools, self._quarantine = supervisor, extras, pools, quarantine
+        self._walltime = walltime
         self._lost: list[str] = []
         self._is_after_loss = self._is_rough = False
         """A node was lost since the last check, and since the capacity was last worked out in full."""
 
     def refusal(self, demand: Demand, pool: str | None) -> Failure | None:
-        if pool:
-            return self._pools.refusal(pool, *demand)
-        if len(demand) > 1:
-            self._scheduler.capacity.prune_groups(self._demands_of_groups)
-        refusal = self._scheduler.capacity.refusal(*demand)
-        if refusal and (self._ledger.closed or self._is_rough):
-            self.open_all()
-            self._scheduler.replan(capacity := self._supervisor.layout().capacity)
-            refusal, self._is_rough = capacity.refusal(*demand), False
-        if refusal and self._lost:
-            refusal.message += f" The run has lost {', '.join(self._lost[:3])}{' and more' * (len(self._lost) > 3)}."
-        return refusal or self._leases.steps.refusal(demand)
+        """What ends a job also ends its nodes and pools. The next job has them again, so no task fails for that."""
+        refusal = self._refusal(demand, pool)
+        return None if refusal and self._walltime.stop and (self._lost or refusal.reason != "unfit") else refusal
 
     def of_task(self, task: TaskState) -> Failure | None:
         return self.refusal(task.demand, task.template.pool)
@@ -88,6 +82,20 @@ class Fit:
                 commands += self._leases.recall(lease)
             commands += self._check_again()
         return commands
+
+    def _refusal(self, demand: Demand, pool: str | None) -> Failure | None:
+        if pool:
+            return self._pools.refusal(pool, *demand)
+        if len(demand) > 1:
+            self._scheduler.capacity.prune_groups(self._demands_of_groups)
+        refusal = self._scheduler.capacity.refusal(*demand)
+        if refusal and (self._ledger.closed or self._is_rough):
+            self.open_all()
+            self._scheduler.replan(capacity := self._supervisor.layout().capacity)
+            refusal, self._is_rough = capacity.refusal(*demand), False
+        if refusal and self._lost:
+            refusal.message += f" The run has lost {', '.join(self._lost[:3])}{' and more' * (len(self._lost) > 3)}."
+        return refusal or self._leases.steps.refusal(demand)
 
     def _check_again(self) -> list[Message]:
         if self._ledger.closed and self._supervisor.layout().unfit:

@@ -80,3 +80,17 @@ def test_while_the_run_stops_a_task_can_still_finish_but_not_a_program_that_was_
     run.handle(Stop("the job ends", patience=100, seconds=100))
     run.finish(plain), run.finish(told), run.finish(killed, DIED)
     assert [run.state(task) for task in (plain, told, killed)] == ["done", "pending", "pending"]
+
+
+def test_a_node_that_is_lost_while_the_run_stops_fails_no_task_since_the_next_job_has_it_again():
+    run = Cluster(node("n1", 1), node("n2", 3))
+    run.start("pool", pool=True, cores=2)
+    wide, queued = run.submit_many(2, ranks=2)
+    in_pool, dependent = run.submit(pool="pool"), run.submit(needs=[wide])
+    run.settle()
+    run.handle(Stop("the run got SIGTERM", patience=3, seconds=18))
+    run.lose("n2")
+    run.settle()
+    late = run.submit(ranks=2)
+    assert not after(run, 4) and run.core.walltime.is_over(run.now)
+    assert {run.state(task) for task in (wide, queued, in_pool, dependent, late)} == {"pending"}

@@ -262,13 +262,17 @@ def nodes_of(sizes):
     return [node(f"n{number}", *size) for number, size in enumerate(sizes, 1)]
 
 
-def run_out_of_time(run):
+def run_out_of_time(run, rng):
+    run.decide()
     run.handle(control.Stop("it got SIGTERM", patience=1, seconds=2))
-    sent = len(run.sent[Run])
+    sent, unfinished = len(run.sent[Run]), run.unfinished()
+    for action in rng.choices([lose_node, kill_replica, deliver_to], k=3):
+        action(run, rng)
     for _ in range(20):
         run.tick(1)
         run.settle()
     assert run.core.walltime.is_over(run.now) and len(run.sent[Run]) == sent
+    assert not {run.state(task) for task in unfinished} & {"node_lost", "unavailable"}
 
 
 def play(sizes, seed, steps):
@@ -295,7 +299,7 @@ def play(sizes, seed, steps):
         run.drain()
         run.witness.check_drained()
     elif ending < 0.9:
-        run_out_of_time(run)
+        run_out_of_time(run, rng)
     run.handle(control.Goodbye())
     run.settle()
     run.witness.check_drained()
