@@ -1,5 +1,6 @@
 """The blocking end of a link, for workers and clients."""
 
+import select
 import socket
 from collections.abc import Iterator
 
@@ -31,5 +32,8 @@ class Connection:
         return self.socket.recv(most, _PEEK) if self._unframer.is_between_frames() else b""
 
     def __iter__(self) -> Iterator[Message]:
-        while (messages := self.receive()) is not None:
+        # A thread that waits in `recv` is also woken, for nothing, when the peer reads what it has sent.
+        arrival = select.poll()
+        arrival.register(self.socket, select.POLLIN)
+        while arrival.poll() and (messages := self.receive()) is not None:
             yield from messages
