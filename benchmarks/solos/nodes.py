@@ -34,7 +34,9 @@ def nodes(scratch: Path) -> dict[str, list[float]]:
         for step in ("start", "end")
     }
     for role, title in ROLES.items():
-        figures[f"ms of {title} for a node's start"] = 1e3 * per_node("up", "seconds", [role])
+        # Many nodes are slow to start on one machine, and the first has its upkeep all that time.
+        upkeep = few["idle"][role]["seconds"] / IDLE_SECONDS * (many["start"] - few["start"]) / (MANY - FEW)
+        figures[f"ms of {title} for a node's start"] = 1e3 * (per_node("up", "seconds", [role]) - upkeep)
     figures["KB of the first node's memory a node"] = per_node("up", "bytes") / 1e3
     figures["descriptors of the controller a node"] = per_node("up", "descriptors", ["controller"])
     for role in ("controller", "relays", "Ray"):
