@@ -27,7 +27,7 @@ START_SECONDS = 300
 
 _STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
 _BUSY = 64
-_LEAST_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.001, 0.005
+_LEAST_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.001, 0.01
 
 
 def redirection(run: Run, attempt: Attempt, stream: Stream) -> str | None:

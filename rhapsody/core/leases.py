@@ -21,7 +21,7 @@ from rhapsody.messages.tasks import Attempt, Interrupt, Recall, Run, Template
 if TYPE_CHECKING:
     from rhapsody.core.power.account import Holder, PowerAccount
 
-AHEAD_SECONDS = 0.01
+AHEAD_SECONDS = 0.02
 """How much work a lease holds, by what its tasks have been seen to take."""
 MOST_AHEAD = 512
 

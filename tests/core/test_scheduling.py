@@ -147,7 +147,7 @@ def test_nothing_is_sent_ahead_until_tasks_are_known_to_be_short():
     run.settle()
     assert held(run) == [ids[:1]]
     run.finish(ids[0], seconds=0.002)
-    assert held(run) == [ids[1:6]]
+    assert held(run) == [ids[1:11]]
 
 
 def test_a_slow_task_loses_those_behind_it_to_an_idle_core():
