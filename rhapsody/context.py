@@ -228,8 +228,9 @@ def _begin_wait() -> tuple[int, int, bool]:
 
 
 def _see_stopping() -> bool:
+    """To look before it is true would pass for a task that heeds it."""
     current = _current()
-    return current is not None and current.stopping
+    return current is not None and flags.must_stop(current._place.scratch, current._which) and current.stopping
 
 
 uses.of_running_task, uses.begin_wait, uses.see_stopping = _evidence_of_task, _begin_wait, _see_stopping

@@ -24,6 +24,8 @@ class JobSignals:
         """A function's own processes may have been ended, and it may not have noticed."""
         self._scratch, self._pid = scratch, os.getpid()
         self._dismissal = select.poll()
+        self._has_come = False
+        """Remembered, since a keeper that ends at the signal takes the flag with it."""
 
     def outlive(self, signum: int, agent: int | None = None) -> None:
         """An `agent` hangs up before it sends the signal itself."""
@@ -36,12 +38,15 @@ class JobSignals:
 
     def reached_command(self, template: Template, result: Value | Failure) -> bool:
         """Many programs save and exit with 0 on these signals."""
+        if self._has_come:
+            return True
         if template.restart or (isinstance(result, Failure) and result.returncode in _SIGNALLED_CODES):
             return self._await_flag(_STRAGGLER_SECONDS)
         return bool(flags.job_signal(self._scratch))
 
     def _on_signal(self, signum: int, frame: object) -> None:
         if self._await_flag(_KEEPER_SECONDS):
+            self._has_come = True
             self.hit_children = bool(children(self._pid) or resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
         else:
             signal.signal(signum, signal.SIG_DFL)

@@ -279,6 +279,29 @@ def test_a_run_whose_last_task_ends_after_the_signal_is_done(start):
     assert ended(process, code=0)[0] == "SIG_DFL\n"
 
 
+@pytest.mark.parametrize(("calls", "code"), [(True, 75), (False, 0)])
+def test_a_service_that_the_stop_takes_away_fails_nothing_and_leaves_no_partial_result(start, calls, code):
+    process = start(
+        f"""
+        def last(model):
+            replica = model.call(0)
+            os.kill(SCRIPT, signal.SIGUSR1)
+            time.sleep(0.5)
+            os.kill(replica, signal.SIGKILL)
+            try:
+                return model.call(1) if {calls} else time.sleep(1)
+            except rh.ServiceUnavailable:
+                return "partial"
+        SCRIPT, Model = os.getpid(), type("Model", (), dict(__call__=lambda _, xs: [os.getpid()] * len(xs)))
+        with rh.Session(cores=1) as s:
+            s.submit(last, s.start(rh.Service("model", model=Model, cores=0, restarts=0)))
+        """,
+        left=100,
+        limit=400,
+    )
+    assert ("1 unfinished" if calls else "1 done") in ended(process, code)[1]
+
+
 def test_a_lead_that_is_no_duration_is_refused(start):
     process = start("rh.Session()", env={"RHAPSODY_WALLTIME_LEAD": "soon"}, through=["-m", "rhapsody", "run"])
     assert "RHAPSODY_WALLTIME_LEAD: 'soon' is not a duration" in process.communicate()[1] and process.returncode == 2

@@ -180,6 +180,8 @@ class Controller:
         self._agents.lose(node, cause)
 
     def _on_node_lost(self, lost: control.NodeLost) -> None:
+        if name := flags.job_signal(self._launch.scratch):  # which may be the cause
+            self._on_event(control.Signalled(name))
         if not (self._ending.stop or sockets.is_listening(self._allocation.place, sockets.RELAY)):
             self._on_isolated()  # Ray's own end can be slower to show
         self._post(lost)

@@ -305,7 +305,9 @@ class Core:
         parent = self.children.parent(task, attempt)
         if parent is None:
             return None, CANCELLED
-        return parent, refusal or (None if event.template.pool else self.children.refusal(parent, rank, demand))
+        if refusal or event.template.pool or self.walltime.stop:
+            return parent, refusal
+        return parent, self.children.refusal(parent, rank, demand)
 
     def _waiting_tasks(self) -> set[int]:
         return {*self.children.lenders, *self.store_waits.by_task}

@@ -129,6 +129,7 @@ class Agent:
     def tell(self, message: Message) -> None:
         if isinstance(message, ReplicaGone):
             del self.replicas[message.replica]
+            self._look_for_signal()
         self._tell(message)
 
     async def start_ray(self) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count, groupby
 from typing import Any, NamedTuple, Protocol
 
-from rhapsody.client import content, failures, pickling
+from rhapsody.client import content, failures, pickling, uses
 from rhapsody.client.callbacks import Callbacks
 from rhapsody.client.futures import Future, recorded, when_done
 from rhapsody.client.link import Link
@@ -292,6 +292,8 @@ class Caller:
     def _refuse(self, call: int, failure: Failure) -> None:
         if future := self.pending.get(call):
             if not future.done():
+                if failure.reason == "unavailable":
+                    uses.see_stopping()  # a task that handles the error would return only part of its work
                 future.end_with(self._session.explain(failure) if self._session else failure)
             self._forget(future)
 

@@ -138,7 +138,7 @@ class SessionTracker(Tracker):
             case control.Notice():
                 self.forget_fits()
                 self.display.say(message.text)
-            case ServiceFailed(service, failure):
+            case ServiceFailed(service, failure) if not self.stopping:
                 subject = f"service {service!r}"
                 if service in self.services:
                     error = failures.to_exception(failure, subject, self.run_dir, service)

@@ -94,3 +94,11 @@ def test_a_node_that_is_lost_while_the_run_stops_fails_no_task_since_the_next_jo
     late = run.submit(ranks=2)
     assert not after(run, 4) and run.core.walltime.is_over(run.now)
     assert {run.state(task) for task in (wide, queued, in_pool, dependent, late)} == {"pending"}
+
+
+def test_while_the_run_stops_no_child_fails_for_lack_of_room_beside_its_parent():
+    run = Cluster(node("n1", 2, gpus=1))
+    parent = run.submit(gpus=1)
+    run.settle()
+    run.handle(Stop("the run got SIGTERM", patience=3, seconds=18))
+    assert run.state(run.submit(parent=parent, gpus=1)) == "pending"
