@@ -104,10 +104,10 @@ def test_nothing_is_left_after_kill_9(victim):
 
 def test_ray_and_dask_send_nothing_outside_and_take_no_fixed_port():
     need("strace", "ip", root=True)
-    Path("script.py").write_text(ONE_CALL + WITH_POOLS + '    open("worked", "w").close()\n')
-    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", "trace", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
-    # Not by the exit code: strace can give up when the keeper kills processes that it has just stopped.
-    subprocess.run([ROOT / "tests/bin/offline", *trace, sys.executable, "script.py"], timeout=220)
+    Path("script.py").write_text(
+        ONE_CALL + WITH_POOLS + '    open("worked", "w").close()\nopen("ended", "w").close()\n'
+    )
+    subprocess.run([ROOT / "tests/bin/offline", ROOT / "tests/bin/traced", sys.executable, "script.py"], timeout=220)
     assert Path("worked").exists()
     calls = re.findall(r'(\w+)\(\d+, .*sin6?_port=htons\((\d+)\).*?"([\da-f.:]+)"', Path("trace").read_text())
     assert {"bind", "connect"} <= {call for call, _, _ in calls}

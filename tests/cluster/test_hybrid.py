@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support import MELT_STEP_250, double_bookings, status, thermo_lines
+from support import MELT_STEP_250, ROOT, double_bookings, status, thermo_lines
 
 pytestmark = pytest.mark.timeout(500)
 
@@ -39,10 +39,9 @@ def test_no_core_had_two_holders(seen):
 
 
 def test_ray_across_nodes_sends_nothing_outside_and_takes_no_fixed_port(cluster):
-    trace = "strace -f --seccomp-bpf -qq -o trace -e trace=connect,bind,sendto,sendmsg,sendmmsg"
     script = "import rhapsody as rh; s = rh.Session(); print(len(s.allocation.nodes), flush=True); s.shutdown()"
-    # strace can give up when the keeper kills processes that it has just stopped.
-    folder = cluster(f"""batch -N2 --exclusive --wrap '{trace} "$python" -c "{script}" >nodes; true'""")
+    traced = f'"{ROOT}/tests/bin/traced" "$python" -c "{script}; import os; os.mkdir(\\"ended\\")" >nodes'
+    folder = cluster(f"batch -N2 --exclusive --wrap '{traced}'")
     assert (folder / "nodes").read_text() == "2\n"
     calls = re.findall(r'(\w+)\(\d+, .*sin6?_port=htons\((\d+)\).*?"([\da-f.:]+)"', (folder / "trace").read_text())
     targets = {ipaddress.ip_address(address.removeprefix("::ffff:")) for call, _, address in calls if call != "bind"}
