@@ -94,7 +94,7 @@ class Controller:
         enforce.adopt_run_environment(place)
         cores = len(allocation.nodes[place.head].cores) if place.head in allocation.nodes else 0
         # Even where this node has no cores to give, its agent runs the script's gateway.
-        agent = Agent(place, cores, allocation.ray, self._on_event)
+        self._agent = agent = Agent(place, cores, allocation.ray, self._on_event)
         self._agents = Agents(place.head, agent.handle, self._on_node_lost, self._unless_cut_off)
         Listener.at(place, sockets.CONTROLLER, lambda sock: Channel(sock, self._on_arrival, self._on_close))
         spawn(self._agents.keep_probing(place.node_timeout / PROBES_PER_TIMEOUT))
@@ -180,8 +180,7 @@ class Controller:
         self._agents.lose(node, cause)
 
     def _on_node_lost(self, lost: control.NodeLost) -> None:
-        if name := flags.job_signal(self._launch.scratch):  # which may be the cause
-            self._on_event(control.Signalled(name))
+        self._agent.look_for_signal()  # which may be the cause
         if not (self._ending.stop or sockets.is_listening(self._allocation.place, sockets.RELAY)):
             self._on_isolated()  # Ray's own end can be slower to show
         self._post(lost)

@@ -109,7 +109,7 @@ class Agent:
 
     def report(self, runner: Runner, outcomes: list[Outcome], returned: list[int]) -> None:
         if outcomes and outcomes[-1].failure:
-            self._look_for_signal()  # which may be the cause
+            self.look_for_signal()  # which may be the cause
         tenancy = self._tenancies[runner]
         tenancy.unreported -= len(outcomes) + len(returned)
         if not tenancy.unreported:
@@ -129,8 +129,13 @@ class Agent:
     def tell(self, message: Message) -> None:
         if isinstance(message, ReplicaGone):
             del self.replicas[message.replica]
-            self._look_for_signal()
+            self.look_for_signal()
         self._tell(message)
+
+    def look_for_signal(self) -> None:
+        if (name := flags.job_signal(self.place.scratch)) and name != self._signal:
+            self._signal = name
+            self._tell(Signalled(name))
 
     async def start_ray(self) -> str:
         return await self.ray.start()
@@ -147,14 +152,9 @@ class Agent:
 
     def _watch_flags(self) -> None:
         asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._watch_flags)
-        self._look_for_signal()
+        self.look_for_signal()
         if attempts := flags.take_heeding(self.place.scratch):
             self._tell(Heeding(attempts))
-
-    def _look_for_signal(self) -> None:
-        if (name := flags.job_signal(self.place.scratch)) and name != self._signal:
-            self._signal = name
-            self._tell(Signalled(name))
 
     def _engage(self, run: Run) -> Runner:
         flavour = flavour_of(run)
